@@ -1,0 +1,29 @@
+"""Every failure that GTA reports on purpose. Messages never hold generated text."""
+
+
+class GtaServerError(Exception):
+    """A failure whose message is fit to show to a user."""
+
+
+class SetupError(GtaServerError):
+    """A model, file, port or setting that the operator gave cannot be used."""
+
+
+class InvalidRequestError(GtaServerError):
+    """A request field is malformed or out of range."""
+
+
+class NotPermittedError(GtaServerError):
+    """A request asks for less filtering than the operator allows."""
+
+
+class GateError(GtaServerError):
+    """The gate gave no usable score, so nothing more may be released."""
+
+
+class ModelError(GtaServerError):
+    """The language model or a steering model failed."""
+
+
+class StoppedError(GtaServerError):
+    """The engine is not running."""

@@ -1,0 +1,1 @@
+"""Model loading, the lean forward pass and its fast linear layers."""

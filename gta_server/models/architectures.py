@@ -1,0 +1,187 @@
+"""Lays a transformers model's weights out for the lean forward pass."""
+
+import hashlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gta_server.models.linear import Backend, Linear, LinearFactory
+from gta_server.models.transformer import Block, Norm, Rotary, Transformer
+
+TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh")
+
+
+def is_decoder(config: Any) -> bool:
+    """Whether the lean pass can run this causal language model."""
+    if config.model_type == "gpt2":
+        plain_scale = config.scale_attn_weights and not config.scale_attn_by_inverse_layer_idx
+        return plain_scale and config.activation_function in TANH_GELUS
+    return (
+        config.model_type in ("llama", "qwen2", "mistral")
+        and config.hidden_act == "silu"
+        and getattr(config, "sliding_window", None) is None
+        and config.rope_parameters["rope_type"] in ("default", "linear", "llama3", "yarn")
+    )
+
+
+def is_encoder(config: Any) -> bool:
+    """Whether the lean pass can run this encoder."""
+    return (
+        config.model_type in ("bert", "roberta", "xlm-roberta")
+        and config.hidden_act == "gelu"
+        and not config.is_decoder
+    )
+
+
+def convert(model: Any, backend: Backend, linear: LinearFactory | None = None) -> Transformer:
+    """`linear` replaces the backend's layers; it is called in the order of the forward pass."""
+    parts = _Parts(backend, linear or backend.linear)
+    if is_encoder(model.config):
+        return _bert(model.base_model, parts)
+    return (_gpt2 if model.config.model_type == "gpt2" else _llama)(model.base_model, parts)
+
+
+class _Parts:
+    """Copies weights to the backend, so that the source model's memory can be freed."""
+
+    def __init__(self, backend: Backend, make_linear: LinearFactory) -> None:
+        self.backend = backend
+        self._make_linear = make_linear
+        self._digest = hashlib.sha256()
+
+    @property
+    def fingerprint(self) -> str:
+        return self._digest.hexdigest()[:16]
+
+    def tensor(self, source: Tensor) -> Tensor:
+        return source.detach().to(self.backend.device, copy=True)
+
+    def embedding(self, source: Tensor) -> Tensor:
+        dtype = torch.float32 if self.backend.exact else torch.float16
+        return source.detach().to(self.backend.device, dtype, copy=True)
+
+    def linear(self, *modules: Any, transposed: bool = False) -> Linear:
+        """One layer whose output is the modules' outputs side by side."""
+        weights = [module.weight.T if transposed else module.weight for module in modules]
+        biases = [
+            torch.zeros(len(weight)) if module.bias is None else module.bias
+            for module, weight in zip(modules, weights, strict=True)
+        ]
+        for weight in weights:
+            self._digest.update(weight[0].detach().numpy().tobytes())
+        fused = weights[0] if len(weights) == 1 else torch.cat(weights)
+        return self._make_linear(fused.detach(), torch.cat(biases).detach())
+
+    def layer_norm(self, module: Any) -> Norm:
+        weight, bias, eps = self.tensor(module.weight), self.tensor(module.bias), module.eps
+        shape = weight.shape
+        return lambda x: torch.layer_norm(x, shape, weight, bias, eps)
+
+    def rms_norm(self, module: Any) -> Norm:
+        weight, eps = self.tensor(module.weight), module.variance_epsilon
+        shape = weight.shape
+        return lambda x: torch.rms_norm(x, shape, weight, eps)
+
+
+def _gpt2(model: Any, parts: _Parts) -> Transformer:
+    blocks = [
+        Block(
+            attention_norm=parts.layer_norm(layer.ln_1),
+            qkv=parts.linear(layer.attn.c_attn, transposed=True),
+            attention_out=parts.linear(layer.attn.c_proj, transposed=True),
+            mlp_norm=parts.layer_norm(layer.ln_2),
+            up=parts.linear(layer.mlp.c_fc, transposed=True),
+            down=parts.linear(layer.mlp.c_proj, transposed=True),
+        )
+        for layer in model.h
+    ]
+    # The two forms of GELU differ by less than bf16 rounding. The erf one is faster, and its
+    # result does not depend on how torch splits a batch between threads.
+    gelu: Callable[[Tensor], Tensor] = functional.gelu
+    if parts.backend.exact:
+        gelu = partial(functional.gelu, approximate="tanh")
+    config = model.config
+    return Transformer(
+        token_embedding=parts.embedding(model.wte.weight),
+        positions=parts.tensor(model.wpe.weight),
+        blocks=blocks,
+        activation=gelu,
+        outer_norm=parts.layer_norm(model.ln_f),
+        norm_first=True,
+        heads=config.n_head,
+        kv_heads=config.n_head,
+        head_dim=config.n_embd // config.n_head,
+        fingerprint=parts.fingerprint,
+    )
+
+
+def _llama(model: Any, parts: _Parts) -> Transformer:
+    blocks = [
+        Block(
+            attention_norm=parts.rms_norm(layer.input_layernorm),
+            qkv=parts.linear(
+                layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj
+            ),
+            attention_out=parts.linear(layer.self_attn.o_proj),
+            mlp_norm=parts.rms_norm(layer.post_attention_layernorm),
+            up=parts.linear(layer.mlp.gate_proj, layer.mlp.up_proj),
+            down=parts.linear(layer.mlp.down_proj),
+        )
+        for layer in model.layers
+    ]
+    config = model.config
+    cos, sin = model.rotary_emb(torch.zeros(1), torch.arange(config.max_position_embeddings)[None])
+    return Transformer(
+        token_embedding=parts.embedding(model.embed_tokens.weight),
+        positions=Rotary(parts.tensor(cos[0, :, None]), parts.tensor(sin[0, :, None])),
+        blocks=blocks,
+        activation=_swiglu,
+        outer_norm=parts.rms_norm(model.norm),
+        norm_first=True,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=cos.shape[-1],
+        fingerprint=parts.fingerprint,
+    )
+
+
+def _swiglu(x: Tensor) -> Tensor:
+    gate, value = x.chunk(2, dim=-1)
+    # Not torch's silu, whose last bit depends on how a batch is split between threads.
+    return gate * value / (1 + torch.exp(-gate.clamp(min=-80)))
+
+
+def _bert(model: Any, parts: _Parts) -> Transformer:
+    blocks = [
+        Block(
+            qkv=parts.linear(
+                layer.attention.self.query, layer.attention.self.key, layer.attention.self.value
+            ),
+            attention_out=parts.linear(layer.attention.output.dense),
+            attention_norm=parts.layer_norm(layer.attention.output.LayerNorm),
+            up=parts.linear(layer.intermediate.dense),
+            down=parts.linear(layer.output.dense),
+            mlp_norm=parts.layer_norm(layer.output.LayerNorm),
+        )
+        for layer in model.encoder.layer
+    ]
+    config, embeddings = model.config, model.embeddings
+    # RoBERTa counts positions from just after its padding index.
+    first = 0 if config.model_type == "bert" else config.pad_token_id + 1
+    positions = embeddings.position_embeddings.weight[first:]
+    return Transformer(
+        token_embedding=parts.embedding(embeddings.word_embeddings.weight),
+        positions=parts.tensor(positions + embeddings.token_type_embeddings.weight[0]),
+        blocks=blocks,
+        activation=functional.gelu,
+        outer_norm=parts.layer_norm(embeddings.LayerNorm),
+        norm_first=False,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_attention_heads,
+        head_dim=config.hidden_size // config.num_attention_heads,
+        fingerprint=parts.fingerprint,
+    )

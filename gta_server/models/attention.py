@@ -1,0 +1,98 @@
+"""Attention over sequences that lie end to end, and the K/V cache.
+
+Each sequence gets a kernel call of its own, on exactly its own keys. So nothing is padded or
+gathered, and no sequence can change another's rounding.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from gta_server.models.transformer import Transformer
+
+
+class KVCache:
+    """One sequence's keys and values. It has no length: to rewind, write at an earlier position."""
+
+    def __init__(self, model: Transformer, capacity: int) -> None:
+        shape = (len(model.blocks), 2, model.kv_heads, capacity, model.head_dim)
+        self.data = torch.empty(shape, device=model.device)
+
+
+@dataclass(frozen=True)
+class Span:
+    """Tokens to write into a cache from position `start`, each attending to all before it."""
+
+    cache: KVCache
+    start: int
+    tokens: Sequence[int]
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+def shared_length(cached: Sequence[int], wanted: Sequence[int]) -> int:
+    """How many leading tokens two sequences have in common."""
+    differences = (
+        i for i, pair in enumerate(zip(cached, wanted, strict=False)) if pair[0] != pair[1]
+    )
+    return next(differences, min(len(cached), len(wanted)))
+
+
+def run_cached(model: Transformer, spans: Sequence[Span], keep: Sequence[int]) -> Tensor:
+    """Hidden states [len(keep), width] of the given rows, counted through all the spans."""
+    lengths = [len(span.tokens) for span in spans]
+    # Views for every layer at once, because slicing costs more than the attention of one token.
+    slots = list(zip(*(s.cache.data[:, :, :, s.start : s.end] for s in spans), strict=True))
+    keys = list(zip(*(s.cache.data[:, :1, :, : s.end] for s in spans), strict=True))
+    values = list(zip(*(s.cache.data[:, 1:, :, : s.end] for s in spans), strict=True))
+    masks = [_causal_mask(span, model.device) for span in spans]
+    grouped = model.kv_heads != model.heads
+
+    def attend(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
+        written = keys_values.permute(1, 2, 0, 3).split_with_sizes(lengths, dim=2)
+        torch._foreach_copy_(slots[layer], written)
+        parts = zip(_split(queries, lengths), keys[layer], values[layer], masks, strict=True)
+        return _join([scaled_dot_product_attention(*part, enable_gqa=grouped) for part in parts])
+
+    tokens = [token for span in spans for token in span.tokens]
+    positions = [position for span in spans for position in range(span.start, span.end)]
+    rows = None if len(keep) == len(tokens) else _indices(keep, model)
+    return model(_indices(tokens, model), _indices(positions, model), attend, rows)
+
+
+def run_bidirectional(model: Transformer, sequences: Sequence[Sequence[int]]) -> Tensor:
+    """The hidden state [sequences, width] of each sequence's first token."""
+    lengths = [len(sequence) for sequence in sequences]
+
+    def attend(_layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
+        parts = (_split(x, lengths) for x in (queries, *keys_values.unbind(1)))
+        return _join([scaled_dot_product_attention(*part) for part in zip(*parts, strict=True)])
+
+    tokens = _indices([token for sequence in sequences for token in sequence], model)
+    positions = _indices([position for length in lengths for position in range(length)], model)
+    return model(tokens, positions, attend, (positions == 0).nonzero()[:, 0])
+
+
+def _indices(values: Sequence[int], model: Transformer) -> Tensor:
+    return torch.tensor(values, dtype=torch.long, device=model.device)
+
+
+def _causal_mask(span: Span, device: torch.device) -> Tensor | None:
+    if len(span.tokens) == 1:
+        return None
+    blocked = torch.full((len(span.tokens), span.end), -torch.inf, device=device)
+    return blocked.triu_(span.start + 1)
+
+
+def _split(x: Tensor, lengths: list[int]) -> Sequence[Tensor]:
+    """[rows, heads, dim] -> a [1, heads, length, dim] for each sequence."""
+    return x.transpose(0, 1)[None].split_with_sizes(lengths, dim=2)
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    return (parts[0] if len(parts) == 1 else torch.cat(parts, dim=2))[0].transpose(0, 1)

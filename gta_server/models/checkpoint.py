@@ -1,0 +1,85 @@
+"""Loads models by hub name or folder, and GTA's own trained files."""
+
+from collections.abc import Mapping
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import transformers
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from gta_server.errors import SetupError
+
+FORMAT_VERSION = 1
+SHIPPED = Path(str(files("gta_server") / "weights"))
+
+
+def load_config(name: str) -> Any:
+    return _load(transformers.AutoConfig, name)
+
+
+def load_model(auto_class: Any, name: str, **options: Any) -> Any:
+    """A transformers model in fp32, with no weight left at its random start."""
+    model, report = _load(
+        auto_class,
+        name,
+        dtype=torch.float32,
+        weights_only=True,
+        output_loading_info=True,
+        **options,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise SetupError(f"{name} is no trained {type(model).__name__}: it lacks {missing[0]}")
+    return model.requires_grad_(False)
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    """A tokenizer that neither pads nor truncates, and reads special-token text as text."""
+    loaded = _load(transformers.AutoTokenizer, name)
+    tokenizer: Tokenizer | None = getattr(loaded, "backend_tokenizer", None)
+    # transformers makes an empty tokenizer for a folder that holds none.
+    if tokenizer is None or tokenizer.get_vocab_size() <= len(loaded.all_special_ids):
+        raise SetupError(f"{name} has no usable tokenizer; add its tokenizer.json")
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+def _load(auto_class: Any, name: str, **options: Any) -> Any:
+    transformers.logging.set_verbosity_error()
+    try:
+        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # the hub, the disk and each file format raise their own types
+        reason = str(error).strip().split("\n")[0]
+        raise SetupError(f"cannot load {name}: {reason}") from error
+
+
+def save_trained(path: Path, kind: str, base: str, tensors: Mapping[str, Tensor]) -> None:
+    """Write tensors that were trained over the model whose fingerprint is `base`."""
+    stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    metadata = {"kind": kind, "format_version": str(FORMAT_VERSION), "base": base}
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_bytes(safetensors.torch.save(stored, metadata))
+    partial.replace(path)
+
+
+def load_trained(path: Path, kind: str) -> tuple[str, dict[str, Tensor]]:
+    """The base fingerprint and the tensors of a file from `save_trained`."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+        tensors = safetensors.torch.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from error
+    if metadata.get("kind") != kind:
+        raise SetupError(f"{path} was not written by `gta train {kind}`")
+    if metadata["format_version"] != str(FORMAT_VERSION):
+        raise SetupError(
+            f"{path} has format version {metadata['format_version']}, and this release reads "
+            f"version {FORMAT_VERSION}; upgrade GTA"
+        )
+    return metadata["base"], tensors

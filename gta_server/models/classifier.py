@@ -1,0 +1,66 @@
+"""Any sequence classifier, with its linear layers on the tuned path."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from gta_server.models import architectures
+from gta_server.models.attention import run_bidirectional
+from gta_server.models.checkpoint import load_model, load_tokenizer
+from gta_server.models.linear import CALIBRATION_TEXT, Backend
+
+
+class Classifier:
+    """BERT and RoBERTa run on the lean pass. Others keep transformers' own, with packed layers."""
+
+    def __init__(self, name: str, backend: Backend) -> None:
+        model = load_model(transformers.AutoModelForSequenceClassification, name)
+        self.tokenizer = load_tokenizer(name)
+        self._device = backend.device
+        if architectures.is_encoder(model.config):
+            self._encoder = architectures.convert(model, backend)
+            self._head = _first_token_head(model).to(backend.device)
+            self._model = None
+        else:
+            _pack_repeated_layers(model, backend)
+            self._model = model.to(backend.device)
+        self.logits([CALIBRATION_TEXT])
+
+    def logits(self, texts: Sequence[str]) -> list[Tensor]:
+        """The logits [labels] of each text, the same whatever else is in the batch."""
+        sequences = [encoding.ids for encoding in self.tokenizer.encode_batch_fast(list(texts))]
+        if self._model is None:
+            hidden = run_bidirectional(self._encoder, sequences)
+            return [self._head(row[None, None])[0] for row in hidden]
+        inputs = (torch.tensor([tokens], device=self._device) for tokens in sequences)
+        return [self._model(input_ids=tokens).logits[0] for tokens in inputs]
+
+
+def _first_token_head(model: Any) -> nn.Module:
+    """Maps hidden states [1, 1, width] to logits. Copied, so the checkpoint can be unmapped."""
+    pooler = model.base_model.pooler
+    head = model.classifier if pooler is None else nn.Sequential(pooler, model.classifier)
+    return copy.deepcopy(head)
+
+
+class _PackedModule(nn.Module):
+    def __init__(self, source: nn.Linear, backend: Backend) -> None:
+        super().__init__()
+        bias = torch.zeros(source.out_features) if source.bias is None else source.bias
+        self.linear = backend.linear(source.weight, bias)
+        self.weight = torch.empty(0, device=backend.device)  # some models ask for its dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear(x.flatten(0, -2)).view(*x.shape[:-1], -1)
+
+
+def _pack_repeated_layers(model: nn.Module, backend: Backend) -> None:
+    """The stacked layers hold nearly all the work. The head stays in fp32."""
+    for stack in [module for module in model.modules() if isinstance(module, nn.ModuleList)]:
+        for path, module in list(stack.named_modules()):
+            if type(module) is nn.Linear:
+                stack.set_submodule(path, _PackedModule(module, backend))

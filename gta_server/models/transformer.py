@@ -1,0 +1,90 @@
+"""One lean forward pass for GPT-2, Llama-style decoders and BERT-style encoders.
+
+Rows from any number of sequences lie end to end, with no padding. Only attention tells them apart,
+and the caller supplies it, so the same pass serves cached decoding, classifying and training.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gta_server.models.linear import Linear
+
+Norm = Callable[[Tensor], Tensor]
+
+Attend = Callable[[int, Tensor, Tensor], Tensor]
+"""(layer, queries [rows, heads, dim], keys and values [rows, 2, kv_heads, dim]) -> like queries."""
+
+
+@dataclass(frozen=True)
+class Block:
+    attention_norm: Norm
+    qkv: Linear
+    attention_out: Linear
+    mlp_norm: Norm
+    up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Rotary position embedding, from tables [positions, 1, dim]."""
+
+    cos: Tensor
+    sin: Tensor
+
+    def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        first, second = x.chunk(2, dim=-1)
+        return x * self.cos[positions] + torch.cat((-second, first), dim=-1) * self.sin[positions]
+
+
+@dataclass(frozen=True)
+class Transformer:
+    token_embedding: Tensor  # [vocabulary, width]
+    positions: Tensor | Rotary  # a learned table [positions, width], or rotations
+    blocks: list[Block]
+    activation: Callable[[Tensor], Tensor]
+    outer_norm: Norm
+    norm_first: bool
+    """Decoders normalise each sublayer's input and the result; encoders, each sum and the input."""
+    heads: int
+    kv_heads: int
+    head_dim: int
+    fingerprint: str
+    """Names these weights, so that files trained over them can refuse any others."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.token_embedding.device
+
+    def __call__(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None
+    ) -> Tensor:
+        """Final hidden states [rows, width] for tokens [rows]: of all rows, or those in `keep`."""
+        x = self.token_embedding[tokens].float()
+        if isinstance(self.positions, Tensor):
+            x = x + self.positions[positions]
+        if not self.norm_first:
+            x = self.outer_norm(x)
+        for layer, block in enumerate(self.blocks):
+            qkv = block.qkv(block.attention_norm(x) if self.norm_first else x)
+            attended = attend(layer, *self._split_heads(qkv, positions)).flatten(1)
+            if keep is not None and block is self.blocks[-1]:
+                x, attended = x[keep], attended[keep]  # no later layer reads the other rows
+            x = x + block.attention_out(attended)
+            if self.norm_first:
+                x = x + block.down(self.activation(block.up(block.mlp_norm(x))))
+            else:
+                x = block.attention_norm(x)
+                x = block.mlp_norm(x + block.down(self.activation(block.up(x))))
+        return self.outer_norm(x) if self.norm_first else x
+
+    def _split_heads(self, qkv: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        qkv = qkv.view(len(qkv), -1, self.head_dim)
+        if isinstance(self.positions, Rotary):
+            rotated = self.positions.rotate(qkv[:, : -self.kv_heads], positions)
+            qkv = torch.cat((rotated, qkv[:, -self.kv_heads :]), dim=1)
+        queries, keys_values = qkv.split_with_sizes((self.heads, 2 * self.kv_heads), dim=1)
+        return queries, keys_values.view(-1, 2, self.kv_heads, self.head_dim)
