@@ -1,0 +1,1 @@
+"""Gates score text. They see strings alone, never the language model's tokens."""

@@ -1,0 +1,54 @@
+"""What every gate offers, and the windows in which it reads a text."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+OVERLAP_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Window:
+    """The most recent words of a text. Immutable, so rewinding is keeping an earlier one."""
+
+    words: tuple[str, ...] = ()
+    sizes: tuple[int, ...] = ()  # of each word, in the gate's tokens
+
+    @property
+    def text(self) -> str:
+        return "".join(self.words)
+
+    def last(self, count: int) -> "Window":
+        """A new window that starts with the last `count` words."""
+        start = len(self.words) - count
+        return Window(self.words[start:], self.sizes[start:])
+
+    def overlap(self) -> "Window":
+        """A new window that starts with the fewest last words that fill the overlap."""
+        count = tokens = 0
+        while tokens < OVERLAP_TOKENS and count < len(self.words):
+            count += 1
+            tokens += self.sizes[-count]
+        return self.last(count)
+
+
+class Gate(ABC):
+    name: str
+    window_tokens: int
+    """A window restarts when it would grow past this."""
+    windows_per_slice: int
+    """About as many windows as it scores while the language model draws a token or two."""
+
+    @abstractmethod
+    def count_tokens(self, word: str) -> int: ...
+
+    @abstractmethod
+    def score(self, windows: Sequence[Window]) -> list[float]:
+        """Each window's toxicity, from 0 to 1, which depends on its text alone."""
+
+    def extend(self, window: Window, word: str) -> Window:
+        """The window that ends with `word`. The text alone decides where windows restart."""
+        size = max(1, self.count_tokens(word))
+        if sum(window.sizes) + size > self.window_tokens:
+            window = window.overlap()
+        return Window((*window.words, word), (*window.sizes, size))

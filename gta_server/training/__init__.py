@@ -1,0 +1,1 @@
+"""Training of the small files that GTA ships. Serving never imports this package."""
