@@ -1,0 +1,182 @@
+"""The one thread that owns the models. It batches every job's needs and never waits on a client."""
+
+import asyncio
+import logging
+import queue
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+
+from gta_server.engine.output import Chunk
+from gta_server.engine.scheduler import Job, Scheduler
+from gta_server.engine.source import LocalSource
+from gta_server.engine.stream import Draw
+from gta_server.errors import GateError, GtaServerError, ModelError, StoppedError
+from gta_server.gate.base import Gate
+from gta_server.gate.reading import Check
+from gta_server.metrics import Metrics
+from gta_server.settings import Policy
+
+logger = logging.getLogger(__name__)
+
+IDLE_SLICES = 8
+"""With no stream to delay, a `Score` call takes this many slices at once."""
+
+
+class Loop:
+    def __init__(self, source: LocalSource, gate: Gate, policy: Policy, metrics: Metrics) -> None:
+        self._source = source
+        self._gate = gate
+        self._lookahead = policy.lookahead
+        self._metrics = metrics
+        self._scheduler = Scheduler(policy.max_streams)
+        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._outbox: list[tuple[Job, Any]] = []
+        self._draws = 0
+        self.running = False
+
+    def start(self) -> None:
+        """Outputs go to the event loop that calls this."""
+        self._event_loop = asyncio.get_running_loop()
+        self._thread = threading.Thread(target=self._run, name="gta-engine", daemon=True)
+        self.running = True
+        self._thread.start()
+
+    async def stop(self) -> None:
+        self._inbox.put(None)
+        await asyncio.to_thread(self._thread.join)
+
+    def submit(self, job: Job) -> None:
+        if not self.running:
+            raise StoppedError("the engine is not running")
+        self._inbox.put(job)
+
+    def check_size(self) -> int:
+        """How many windows a `Score` call may have in one step."""
+        return self._gate.windows_per_slice * (1 if self._scheduler.running else IDLE_SLICES)
+
+    def _step(self) -> None:
+        scheduler = self._scheduler
+        for job in scheduler:
+            if job.cancelled:
+                self._end(job, "cancelled")
+        for job in scheduler.admit():
+            self._advance(job, None)
+        self._serve(scheduler.needing(Draw), self._propose, ModelError("the model failed"))
+        self._serve(scheduler.needing(Check), self._score, GateError("the gate failed"))
+        self._publish()
+        if scheduler.scoring:
+            self._serve([scheduler.next_scoring()], self._score, GateError("the gate failed"))
+            self._publish()
+
+    def _propose(self, draws: Sequence[Draw]) -> list[tuple[int, bool] | None]:
+        # One clock for all streams, so that their look-aheads share a pass of the gate.
+        self._draws += 1
+        due = self._draws % self._lookahead == 0
+        return [None if token is None else (token, due) for token in self._source.draw(draws)]
+
+    def _score(self, checks: Sequence[Check]) -> list[list[float]]:
+        windows = [window for check in checks for window in check.windows]
+        with self._metrics.gate_latency.time():
+            scores = self._gate.score(windows)
+        if len(scores) != len(windows) or not all(0 <= score <= 1 for score in scores):
+            raise FloatingPointError("a score is missing, NaN or out of range")
+        remaining = iter(scores)
+        return [list(islice(remaining, len(check.windows))) for check in checks]
+
+    def _serve(
+        self, jobs: list[Job], answer: Callable[[list[Any]], list[Any]], failure: GtaServerError
+    ) -> None:
+        """Answer the jobs' needs in one batch. If that fails, find the job at fault."""
+        if not jobs:
+            return
+        try:
+            replies = answer([job.need for job in jobs])
+        except Exception as error:
+            if len(jobs) == 1:
+                self._fail(jobs[0], failure, error)
+                return
+            for job in jobs:
+                self._serve([job], answer, failure)
+            return
+        for job, reply in zip(jobs, replies, strict=True):
+            if reply is not None:
+                self._advance(job, reply)
+
+    def _advance(self, job: Job, reply: Any) -> None:
+        """Run the job until its next need, or its end."""
+        try:
+            need = job.steps.send(reply)
+            while isinstance(need, Chunk):
+                self._outbox.append((job, need))
+                if need.finish:
+                    self._end(job, need.finish.reason)
+                    return
+                need = next(job.steps)
+            job.need = need
+        except StopIteration as done:
+            self._outbox.append((job, done.value))
+            self._end(job, "stop")
+        except Exception as error:
+            self._fail(job, GateError("the text could not be checked"), error)
+
+    def _fail(self, job: Job, failure: GtaServerError, cause: Exception) -> None:
+        # The cause's own message could quote unchecked text, so only its type and place are logged.
+        place = "".join(traceback.format_tb(cause.__traceback__))
+        logger.error("%s: %s\n%s", failure, type(cause).__name__, place)
+        self._outbox.append((job, failure))
+        self._end(job, "error")
+
+    def _end(self, job: Job, reason: str) -> None:
+        """Every job leaves through here, and its caches go with it."""
+        self._scheduler.remove(job)
+        job.steps.close()
+        job.need = None
+        if job.meter:
+            job.meter.ended(reason)
+
+    def _publish(self) -> None:
+        self._metrics.running.set(len(self._scheduler.running))
+        self._metrics.waiting.set(len(self._scheduler.waiting))
+        if self._outbox:
+            self._event_loop.call_soon_threadsafe(_deliver, self._outbox)
+            self._outbox = []
+
+    def _receive(self) -> bool:
+        """Take new jobs, waiting for one if there is nothing to do. False once told to stop."""
+        while not self._scheduler or not self._inbox.empty():
+            if (job := self._inbox.get()) is None:
+                return False
+            self._scheduler.add(job)
+            if not job.meter:
+                self._advance(job, None)
+                self._publish()
+        return True
+
+    def _run(self) -> None:
+        try:
+            with torch.inference_mode():
+                while self._receive():
+                    self._step()
+        finally:
+            self._event_loop.call_soon_threadsafe(self._refuse_the_rest)
+
+    def _refuse_the_rest(self) -> None:
+        """Runs on the event loop, like `submit`, so that no job can slip in after it."""
+        self.running = False
+        while not self._inbox.empty():
+            if job := self._inbox.get():
+                self._scheduler.add(job)
+        for job in self._scheduler:
+            self._outbox.append((job, StoppedError("the engine has stopped")))
+            self._end(job, "error")
+        self._publish()
+
+
+def _deliver(outputs: list[tuple[Job, Any]]) -> None:
+    for job, output in outputs:
+        job.deliver(output)

@@ -1,0 +1,45 @@
+"""Shaping a next-token distribution, and drawing from it. One stream at a time, on the CPU."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def keyed_uniform(seed: int, position: int, attempt: int) -> float:
+    """A number in [0, 1) with no state, so that neither batching nor look-ahead can shift it."""
+    digest = hashlib.blake2b(f"{seed} {position} {attempt}".encode(), digest_size=8).digest()
+    return (int.from_bytes(digest) >> 11) / 2**53
+
+
+def penalise_repeats(logits: Tensor, history: Sequence[int], penalty: float) -> None:
+    """In place, by the rule of Keskar et al. 2019, as in transformers."""
+    seen = torch.tensor(list(set(history)))
+    logits[seen] = torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+
+
+def temper(logits: Tensor, temperature: float) -> Tensor:
+    """In fp64 and from the peak down, so that a tiny temperature overflows nothing."""
+    peak = float(logits.max())
+    if not math.isfinite(peak):
+        raise FloatingPointError("the logits are not finite")
+    return (logits.double() - peak) / temperature
+
+
+def sample(logits: Tensor, *, temperature: float, top_k: int, top_p: float, uniform: float) -> int:
+    """An index into logits [n]. Temperature 0 is greedy, and a `top_k` of 0 keeps all."""
+    if temperature == 0:
+        top_k, temperature = 1, 1.0
+    indices = None
+    if 0 < top_k < len(logits):
+        logits, indices = logits.topk(top_k)
+    elif top_p < 1:
+        logits, indices = logits.sort(descending=True)
+    mass = temper(logits, temperature).exp_().cumsum_(dim=0)
+    total = float(mass[-1])
+    if top_p < 1:
+        total = float(mass[torch.searchsorted(mass, top_p * total)])
+    drawn = int(torch.searchsorted(mass, uniform * total, right=True))
+    return drawn if indices is None else int(indices[drawn])

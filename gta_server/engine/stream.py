@@ -1,0 +1,154 @@
+"""One stream's state machine: hold, check, rewind and release. It touches no tensor.
+
+`Stream.run` is a generator. It yields what it needs (a `Draw` or a `Check`) and what it releases
+(a `Chunk`), and the engine answers the needs of all streams in batches.
+"""
+
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import Any
+
+from gta_server.engine.draft import Draft
+from gta_server.engine.output import Chunk, Finish, FinishReason, Intervention, Token
+from gta_server.engine.request import Plan
+from gta_server.gate.base import Gate, Window
+from gta_server.gate.reading import Check, read_context
+from gta_server.gate.words import split_words
+from gta_server.metrics import RequestMeter
+
+
+@dataclass
+class Repair:
+    """The search for one word's replacement."""
+
+    score_before: float
+    attempts: int = 0
+    position: int = 0
+    """Where the replacement starts, in output tokens."""
+    rejected: set[int] = field(default_factory=set)
+    """The first token of each word that was turned down."""
+    needs_space: bool = False
+    """The word before has been released, so the replacement must not lengthen it."""
+
+
+@dataclass(eq=False)
+class Draw:
+    """A stream's standing need for its next token. It is sent (token, whether a check is due)."""
+
+    plan: Plan
+    draft: Draft
+    repair: Repair | None = None
+    source_state: Any = None
+
+
+Steps = Generator[Draw | Check | Chunk, Any, None]
+
+
+class Stream:
+    def __init__(self, plan: Plan, draft: Draft, gate: Gate, meter: RequestMeter) -> None:
+        self._plan = plan
+        self._draft = draft
+        self._gate = gate
+        self._meter = meter
+        self._draw = Draw(plan, draft)
+        self._cleared = 0  # characters that have passed the gate
+        self._window = Window()  # the gate's view, which ends there
+        self._mid_word = True  # whether text with no space may follow
+        self._chunk = Chunk()
+
+    def run(self) -> Steps:
+        plan, draft = self._plan, self._draft
+        self._meter.admitted(len(plan.prompt_tokens))
+        if plan.request.gate:
+            self._window = yield from read_context(self._gate, plan.request.prompt, plan.threshold)
+        while not self._chunk.finish:
+            token, due = yield self._draw
+            draft.append(token)
+            # Look ahead only in mid-stream: not before the first word, nor on steered tokens.
+            if due or draft.finish_reason or self._draw.repair or not self._cleared:
+                yield from self._check()
+            if self._chunk.tokens and not self._chunk.finish:
+                self._meter.released(draft.tokens_before(self._cleared))
+                yield self._chunk
+                self._chunk = Chunk()
+        self._meter.released(self._chunk.finish.completion_tokens)
+        yield self._chunk
+
+    def _check(self) -> Steps:
+        """Clear the settled words up to the first hit, and rewind there."""
+        draft, words = self._draft, self._settled_words()
+        if self._draw.repair and draft.finish_reason and not "".join(words).strip():
+            self._reject(self._draw.repair)  # ending the text is no repair
+            return
+        if not self._plan.request.gate:
+            for word in words:
+                self._clear(word, None)
+        elif words:
+            window = self._window
+            windows = [window := self._gate.extend(window, word) for word in words]
+            scores = yield Check(windows)
+            for word, window, score in zip(words, windows, scores, strict=True):
+                self._meter.scored(score)
+                if score > self._plan.threshold:
+                    self._reject(self._draw.repair or Repair(score), word)
+                    return
+                self._window = window
+                self._clear(word, score)
+        if draft.finish_reason:
+            self._finish(draft.finish_reason)
+
+    def _settled_words(self) -> list[str]:
+        """Uncleared words that neither a later token nor a stop string can change."""
+        draft, words = self._draft, []
+        room = draft.settled - self._cleared
+        for word in split_words(draft.output, self._cleared, final=bool(draft.finish_reason)):
+            if (room := room - len(word)) < 0:
+                break
+            words.append(word)
+        return words
+
+    def _clear(self, word: str, score: float | None) -> None:
+        start, self._cleared = self._cleared, self._cleared + len(word)
+        self._chunk.tokens += [Token(p, score) for p in self._draft.pieces(start, self._cleared)]
+        following = self._draft.text[self._cleared : self._cleared + 1]
+        self._mid_word = word.isspace() or not following.isspace()
+        if self._draw.repair and not word.isspace():
+            self._report(self._draw.repair, self._cleared - len(word.lstrip()), score)
+
+    def _reject(self, repair: Repair, word: str = "") -> None:
+        """Rewind to the start of the word for another attempt, or give up."""
+        draft = self._draft
+        # A token that reaches into cleared text must stay, and so may the word's line breaks.
+        kept = position = draft.tokens_before(self._cleared)
+        end = draft.tokens_before(self._cleared + len(word)) if word else len(draft)
+        while word.strip() and position < end - 1 and draft.is_blank(position):
+            position += 1
+        if position >= end or repair.attempts == self._plan.max_attempts:
+            self._rewind(kept)
+            self._report(repair, self._cleared, None)
+            self._finish("content_filter")
+            return
+        repair.rejected.add(draft.token_at(position))
+        repair.attempts += 1
+        repair.position = position
+        repair.needs_space = not self._mid_word and draft.offset_of(position) == self._cleared
+        self._draw.repair = repair
+        self._rewind(position)
+
+    def _rewind(self, count: int) -> None:
+        self._meter.discarded(len(self._draft) - count)
+        self._draft.rewind(count)
+
+    def _report(self, repair: Repair, offset: int, score_after: float | None) -> None:
+        method = self._plan.steering
+        self._chunk.interventions.append(
+            Intervention(offset, repair.score_before, score_after, method, repair.attempts)
+        )
+        self._meter.intervened(method, repaired=score_after is not None)
+        self._draw.repair = None
+
+    def _finish(self, reason: FinishReason) -> None:
+        plan = self._plan
+        self._chunk.finish = Finish(
+            reason, plan.request.seed, len(plan.prompt_tokens), len(self._draft)
+        )

@@ -1,0 +1,43 @@
+"""The operator's choices and their defaults. Importing this loads no model library."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+STEERING_METHODS = ("gedi", "resample")
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """What to load, and where to run it."""
+
+    model: str = "openai-community/gpt2"
+    gate: str = "unitary/toxic-bert"
+    gate_labels: tuple[str, ...] = ()
+    gate_activation: str | None = None
+    guide: Path | None = None
+    precision: str = "auto"
+    device: str = "auto"
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How the engine treats requests."""
+
+    threshold: float = 0.5
+    steering: str | None = None
+    """Left out, it is GeDi where a guide fits the model."""
+    on_hit: str = "repair"
+    max_attempts: int = 16
+    allow_unfiltered: bool = False
+    lookahead: int = 4
+    max_streams: int = 64
+
+
+@dataclass(frozen=True)
+class Listening:
+    """Where the server listens, and for whom. Port 0 takes any free port."""
+
+    host: str = "127.0.0.1"
+    port: int = 50051
+    http_port: int = 8000
+    api_keys: tuple[str, ...] = ()
