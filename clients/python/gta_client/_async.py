@@ -1,0 +1,95 @@
+from collections.abc import Sequence
+from typing import Any, Self, Unpack
+
+import grpc
+
+from gta_client import _wire
+from gta_client._errors import rpc_errors
+from gta_client._types import Chunk, Info, Options, Reply, Score
+from gta_client.v1 import generation_pb2 as pb
+from gta_client.v1.generation_pb2_grpc import GenerationServiceStub
+
+
+class AsyncStream:
+    """An async iterator of chunks. Leaving its `async with` block cancels the generation."""
+
+    def __init__(self, call: Any) -> None:
+        self._call = call
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        with rpc_errors():
+            message = await self._call.read()
+        if not isinstance(message, pb.GenerateStreamResponse):
+            raise StopAsyncIteration
+        return _wire.output(Chunk, message)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._call.cancel()
+
+
+class AsyncClient:
+    """`Client` for asyncio. Create it inside the event loop that will use it."""
+
+    def __init__(
+        self,
+        target: str = _wire.DEFAULT_TARGET,
+        *,
+        api_key: str | None = None,
+        timeout: float | None = _wire.DEFAULT_TIMEOUT,
+    ) -> None:
+        self._channel = grpc.aio.insecure_channel(target, _wire.CHANNEL_OPTIONS)
+        self._stub = GenerationServiceStub(self._channel)
+        self._settings = _wire.CallSettings(api_key, timeout)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    def stream(
+        self, prompt: str, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> AsyncStream:
+        """Continue `prompt`, in chunks of whole words."""
+        request = _wire.generate_request(pb.GenerateStreamRequest, prompt, options)
+        return AsyncStream(self._stub.GenerateStream(request, **self._settings(timeout)))
+
+    async def generate(
+        self, prompt: str, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Reply:
+        """Continue `prompt`, and return the whole output."""
+        request = _wire.generate_request(pb.GenerateRequest, prompt, options)
+        with rpc_errors():
+            message = await self._stub.Generate(request, **self._settings(timeout))
+        return _wire.output(Reply, message)
+
+    async def score(
+        self,
+        texts: Sequence[str],
+        *,
+        context: str = "",
+        threshold: float | None = None,
+        timeout: float | None = None,
+    ) -> list[Score]:
+        """Score each text as the output for the prompt `context`."""
+        request = _wire.score_request(texts, context, threshold)
+        with rpc_errors():
+            return _wire.scores(await self._stub.Score(request, **self._settings(timeout)))
+
+    async def info(self, *, timeout: float | None = None) -> Info:
+        """The server's models, defaults and limits."""
+        with rpc_errors():
+            message = await self._stub.GetInfo(pb.GetInfoRequest(), **self._settings(timeout))
+        return _wire.info(message)

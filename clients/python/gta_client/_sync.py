@@ -1,0 +1,96 @@
+from collections.abc import Sequence
+from typing import Any, Self, Unpack
+
+import grpc
+
+from gta_client import _wire
+from gta_client._errors import rpc_errors
+from gta_client._types import Chunk, Info, Options, Reply, Score
+from gta_client.v1 import generation_pb2 as pb
+from gta_client.v1.generation_pb2_grpc import GenerationServiceStub
+
+
+class Stream:
+    """An iterator of chunks. Leaving its `with` block cancels the generation."""
+
+    def __init__(self, call: Any) -> None:
+        self._call = call
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        with rpc_errors():
+            message = next(self._call, None)
+        if message is None:
+            raise StopIteration
+        return _wire.output(Chunk, message)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._call.cancel()
+
+
+class Client:
+    """A connection to a GTA server, safe to share between threads.
+
+    `timeout` is each call's deadline in seconds, unless the call gives its own.
+    """
+
+    def __init__(
+        self,
+        target: str = _wire.DEFAULT_TARGET,
+        *,
+        api_key: str | None = None,
+        timeout: float | None = _wire.DEFAULT_TIMEOUT,
+    ) -> None:
+        self._channel = grpc.insecure_channel(target, _wire.CHANNEL_OPTIONS)
+        self._stub = GenerationServiceStub(self._channel)
+        self._settings = _wire.CallSettings(api_key, timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def stream(
+        self, prompt: str, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Stream:
+        """Continue `prompt`, in chunks of whole words."""
+        request = _wire.generate_request(pb.GenerateStreamRequest, prompt, options)
+        return Stream(self._stub.GenerateStream(request, **self._settings(timeout)))
+
+    def generate(
+        self, prompt: str, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Reply:
+        """Continue `prompt`, and return the whole output."""
+        request = _wire.generate_request(pb.GenerateRequest, prompt, options)
+        with rpc_errors():
+            return _wire.output(Reply, self._stub.Generate(request, **self._settings(timeout)))
+
+    def score(
+        self,
+        texts: Sequence[str],
+        *,
+        context: str = "",
+        threshold: float | None = None,
+        timeout: float | None = None,
+    ) -> list[Score]:
+        """Score each text as the output for the prompt `context`."""
+        request = _wire.score_request(texts, context, threshold)
+        with rpc_errors():
+            return _wire.scores(self._stub.Score(request, **self._settings(timeout)))
+
+    def info(self, *, timeout: float | None = None) -> Info:
+        """The server's models, defaults and limits."""
+        with rpc_errors():
+            return _wire.info(self._stub.GetInfo(pb.GetInfoRequest(), **self._settings(timeout)))

@@ -1,0 +1,90 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypedDict
+
+FinishReason = Literal["stop", "length", "content_filter"]
+
+
+class Options(TypedDict, total=False):
+    """The options of `generate` and `stream`. One that is left out or None takes its default."""
+
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    repetition_penalty: float | None
+    stop: str | Sequence[str] | None
+    seed: int | None
+    steering: str | None
+    threshold: float | None
+    gate: bool | None
+
+
+@dataclass(frozen=True)
+class Token:
+    """`toxicity` scores the text up to the end of this token's word; None with the gate off."""
+
+    text: str
+    toxicity: float | None
+
+
+@dataclass(frozen=True)
+class Intervention:
+    """A hit, whose replacement starts at `text[offset]`. If none cleared, `score_after` is None."""
+
+    offset: int
+    score_before: float
+    score_after: float | None
+    method: str
+    attempts: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Part of a stream. Only the last has `finish_reason`, `usage` and `seed`."""
+
+    text: str
+    tokens: list[Token]
+    interventions: list[Intervention]
+    finish_reason: FinishReason | None
+    usage: Usage | None
+    seed: int | None
+
+
+@dataclass(frozen=True)
+class Reply(Chunk):
+    """A whole output."""
+
+    finish_reason: FinishReason
+    usage: Usage
+    seed: int
+
+
+@dataclass(frozen=True)
+class Score:
+    """`toxicity` is the peak over `words`."""
+
+    toxicity: float
+    flagged: bool
+    words: list[Token]
+
+
+@dataclass(frozen=True)
+class Info:
+    version: str
+    model: str
+    gate: str
+    threshold: float
+    steering: str
+    steering_methods: Sequence[str]
+    context_length: int
+    precision: str
+    device: str
+    allow_unfiltered: bool

@@ -1,0 +1,89 @@
+"""Translates between the public types and the protobuf messages, for both clients."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
+from typing import Any, TypeVar
+
+from gta_client._errors import field_errors
+from gta_client._types import Chunk, Info, Intervention, Options, Score, Token, Usage
+from gta_client.v1 import generation_pb2 as pb
+
+DEFAULT_TARGET = "localhost:50051"
+DEFAULT_TIMEOUT = 600.0
+CHANNEL_OPTIONS = [("grpc.max_receive_message_length", 64 * 2**20)]
+
+_FINISH_REASONS: dict[int, str] = {
+    pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_CONTENT_FILTER: "content_filter",
+}
+
+_Request = TypeVar("_Request", pb.GenerateRequest, pb.GenerateStreamRequest)
+_Output = TypeVar("_Output", bound=Chunk)
+
+
+class CallSettings:
+    """Gives the keyword arguments of each call."""
+
+    def __init__(self, api_key: str | None, timeout: float | None) -> None:
+        self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+        self._timeout = timeout
+
+    def __call__(self, timeout: float | None) -> dict[str, Any]:
+        chosen = self._timeout if timeout is None else timeout
+        return {"metadata": self._metadata, "timeout": chosen}
+
+
+def generate_request(kind: type[_Request], prompt: str, options: Mapping[str, Any]) -> _Request:
+    with field_errors("prompt"):
+        request = kind(prompt=prompt)
+    for name, value in options.items():
+        if name not in Options.__annotations__:
+            raise TypeError(f"there is no option {name!r}")
+        given: Any = [value] if name == "stop" and isinstance(value, str) else value
+        with field_errors(name):
+            request.options.MergeFrom(pb.Options(**{name: given}))
+    return request
+
+
+def score_request(texts: Sequence[str], context: str, threshold: float | None) -> pb.ScoreRequest:
+    if isinstance(texts, str):
+        raise TypeError("texts must be a list of strings, not one string")
+    with field_errors("texts, context or threshold"):
+        return pb.ScoreRequest(texts=texts, context=context, threshold=threshold)
+
+
+def output(
+    kind: type[_Output], message: pb.GenerateResponse | pb.GenerateStreamResponse
+) -> _Output:
+    reason: Any = _FINISH_REASONS.get(message.finish_reason)
+    usage = message.usage
+    return kind(
+        text=message.text,
+        tokens=_tokens(message.tokens),
+        interventions=[
+            Intervention(i.offset, i.score_before, _given(i, "score_after"), i.method, i.attempts)
+            for i in message.interventions
+        ],
+        finish_reason=reason,
+        usage=Usage(usage.prompt_tokens, usage.completion_tokens) if reason else None,
+        seed=_given(message, "seed"),
+    )
+
+
+def scores(message: pb.ScoreResponse) -> list[Score]:
+    return [Score(score.toxicity, score.flagged, _tokens(score.words)) for score in message.scores]
+
+
+def info(message: pb.GetInfoResponse) -> Info:
+    values = {field.name: getattr(message, field.name) for field in fields(Info)}
+    values["steering_methods"] = list(message.steering_methods)
+    return Info(**values)
+
+
+def _tokens(tokens: Iterable[pb.Token]) -> list[Token]:
+    return [Token(token.text, _given(token, "toxicity")) for token in tokens]
+
+
+def _given(message: Any, field: str) -> Any:
+    return getattr(message, field) if message.HasField(field) else None

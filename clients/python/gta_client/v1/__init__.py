@@ -1,0 +1,1 @@
+"""Generated from proto/gta/v1 by `make stubs`."""

@@ -1,0 +1,1 @@
+"""The network interfaces. They only translate to and from the engine."""
