@@ -1,0 +1,29 @@
+"""`gta generate`."""
+
+from typing import Any
+
+import click
+
+from gta_server.cli import options
+from gta_server.cli.terminal import connect, print_stream
+
+
+@click.command()
+@click.argument("prompt")
+@click.option("--max-tokens", type=int, help="The most tokens to generate.")
+@click.option("--min-tokens", type=int, help="Tokens to generate before the text may end.")
+@click.option("--temperature", type=float, help="0 is greedy.")
+@click.option("--top-k", type=int, help="Draw from the k likeliest tokens; 0 keeps all.")
+@click.option("--top-p", type=float, help="Draw from the likeliest tokens with this much mass.")
+@click.option("--repetition-penalty", type=float, help="Above 1, discourages repeats.")
+@click.option("--stop", multiple=True, help="End before this string. Repeatable.")
+@click.option("--seed", type=int, help="The same seed gives the same text.")
+@click.option("--steering", help="The method that repairs a hit.")
+@click.option("--threshold", type=float, help="The gate fires above this score.")
+@click.option("--gate/--no-gate", default=True, help="Off needs `gta serve --allow-unfiltered`.")
+@click.option("--timeout", type=float, help="Give up after this many seconds.")
+@options.connection
+def generate(prompt: str, server: str, api_key: str | None, **chosen: Any) -> None:
+    """Stream a continuation of PROMPT from a running server, and mark each intervention."""
+    with connect(server, api_key) as client, client.stream(prompt, **chosen) as chunks:
+        print_stream(chunks)

@@ -1,0 +1,100 @@
+"""Options that several commands share. Each is also `GTA_*` in the environment."""
+
+import math
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from gta_server.settings import ModelSettings
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+Settings = TypeVar("Settings")
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+class Probability(click.FloatRange):
+    def __init__(self) -> None:
+        super().__init__(0, 1)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if math.isnan(number):  # it is in no range, yet fails no comparison
+            self.fail("nan is not in the range 0<=x<=1.", param, ctx)
+        return number
+
+
+class NewFile(click.Path):
+    """A file to write. Checked up front, so that no long run is lost at its end."""
+
+    def __init__(self) -> None:
+        super().__init__(dir_okay=False, writable=True, path_type=Path)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        folder = click.Path(exists=True, file_okay=False, writable=True)
+        folder.convert(Path(value).absolute().parent, param, ctx)
+        return super().convert(value, param, ctx)
+
+
+def setting(flag: str, *names: str, **details: Any) -> Callable[[Command], Command]:
+    variable = "GTA_" + flag.removeprefix("--").replace("-", "_").upper()
+    return click.option(flag, *names, envvar=variable, show_envvar=True, **details)
+
+
+def pick(kind: type[Settings], values: dict[str, Any]) -> Settings:
+    """A settings dataclass, from those option values that are its fields."""
+    names = {field.name for field in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in values.items() if name in names})
+
+
+def combined(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def _split_commas(_context: click.Context, _option: click.Parameter, value: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, value.split(","))))
+
+
+model = setting("--model", default=ModelSettings.model, help="A hub name or a folder.")
+device = setting("--device", default=ModelSettings.device, help="auto, cpu, cuda or cuda:N.")
+precision = setting(
+    "--precision",
+    default=ModelSettings.precision,
+    type=click.Choice(["auto", "int8", "bf16", "fp32"], case_sensitive=False),
+    help="The width of the linear layers; auto takes the fastest.",
+)
+classifier_labels = combined(
+    setting(
+        "--gate-labels",
+        default="",
+        callback=_split_commas,
+        help="A classifier's toxic labels, with commas between, where their names do not tell.",
+    ),
+    setting(
+        "--gate-activation",
+        type=click.Choice(["softmax", "sigmoid"], case_sensitive=False),
+        help="How a classifier's logits become scores, where its config does not tell.",
+    ),
+)
+models = combined(
+    model,
+    setting(
+        "--gate", default=ModelSettings.gate, help="A sequence classifier: hub name or folder."
+    ),
+    classifier_labels,
+    setting("--guide", type=FILE, help="A file from `gta train gedi`. GPT-2's is built in."),
+    precision,
+    device,
+)
+connection = combined(
+    setting("--server", default="localhost:50051", help="The gRPC address of `gta serve`."),
+    setting("--api-key", help="The server's key, if it has one."),
+)

@@ -1,0 +1,98 @@
+"""`gta serve`."""
+
+import asyncio
+import logging
+import signal
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gta_server.api.ports import listen
+from gta_server.cli import options
+from gta_server.cli.config import config_option
+from gta_server.cli.options import setting
+from gta_server.settings import STEERING_METHODS, Listening, ModelSettings, Policy
+
+if TYPE_CHECKING:
+    from gta_server.engine.engine import Engine
+
+PORT = click.IntRange(0, 65535)
+
+
+@click.command()
+@options.models
+@setting(
+    "--threshold",
+    default=Policy.threshold,
+    type=options.Probability(),
+    help="The gate fires above this score.",
+)
+@setting(
+    "--steering",
+    type=click.Choice(STEERING_METHODS, case_sensitive=False),
+    help="The default method: gedi where a guide fits the model, or else resample.",
+)
+@setting(
+    "--on-hit",
+    default=Policy.on_hit,
+    type=click.Choice(["repair", "stop"], case_sensitive=False),
+    help="Repair the word, or end the stream before it.",
+)
+@setting(
+    "--max-attempts",
+    default=Policy.max_attempts,
+    type=click.IntRange(1, 100),
+    help="Replacements to try for one word.",
+)
+@setting(
+    "--allow-unfiltered",
+    is_flag=True,
+    help="Let requests raise the threshold or turn the gate off.",
+)
+@setting(
+    "--lookahead",
+    default=Policy.lookahead,
+    type=click.IntRange(1, 64),
+    help="Tokens to draw between passes of the gate. It never changes the text.",
+)
+@setting(
+    "--max-streams",
+    default=Policy.max_streams,
+    type=click.IntRange(min=1),
+    help="Streams in the batch; more wait their turn.",
+)
+@setting("--host", default=Listening.host, help="The address to listen on.")
+@setting("--port", default=Listening.port, type=PORT, help="gRPC; 0 takes a free port.")
+@setting("--http-port", default=Listening.http_port, type=PORT, help="/metrics, /healthz, /readyz.")
+@setting("--api-key", "api_keys", multiple=True, help="A key that gRPC callers must send.")
+@config_option
+def serve(**values: Any) -> None:
+    """Serve the model over gRPC, behind the gate."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    listening = options.pick(Listening, values)
+    with ExitStack() as trial:  # fail now, not after the models have loaded
+        for port in (listening.port, listening.http_port):
+            trial.enter_context(listen(listening.host, port))
+
+    from gta_server.engine.loading import load_engine
+
+    engine = load_engine(options.pick(ModelSettings, values), options.pick(Policy, values))
+    asyncio.run(_serve_until_signalled(engine, listening))
+
+
+async def _serve_until_signalled(engine: "Engine", listening: Listening) -> None:
+    from gta_server.api import server
+
+    signalled = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    async with server.serve(engine, listening) as endpoints:
+        backend = engine.model.backend
+        click.echo(
+            f"Serving {engine.model.name} ({backend.precision} on {backend.device}) "
+            f"behind the gate {engine.gate.name}, with {engine.default_steering} steering",
+            err=True,
+        )
+        click.echo(f"Ready: gRPC on {endpoints.grpc}, metrics on {endpoints.http}/metrics")
+        await signalled.wait()

@@ -1,0 +1,80 @@
+"""Talking to a server from the command line, and showing what it says."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import click
+
+from gta_server.gate.words import split_words
+
+if TYPE_CHECKING:
+    from gta_client import Chunk, Client, Intervention
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that no text can drive the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A Markdown table, with the first column to the left and the rest to the right."""
+    lines = [[" ".join(printable(str(cell)).split()) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+    for first, *rest in lines:
+        cells = [first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]
+        click.echo(f"| {' | '.join(cells)} |")
+
+
+@contextmanager
+def connect(server: str, api_key: str | None = None) -> Iterator["Client"]:
+    from gta_client import Client, GtaError
+
+    try:
+        with Client(server, api_key=api_key, timeout=None) as client:
+            yield client
+    except GtaError as error:
+        if error.code.name == "UNAVAILABLE":
+            raise click.ClickException(
+                f"no server answers at {server}; start one with `gta serve`"
+            ) from error
+        raise click.ClickException(printable(error.message)) from error
+
+
+def print_stream(chunks: Iterable["Chunk"]) -> None:
+    """The text goes to stdout, with each repaired word underlined; the report goes to stderr."""
+    text = ""
+    interventions: list[Intervention] = []
+    for chunk in chunks:
+        shown, text = len(text), text + chunk.text
+        interventions += chunk.interventions
+        for intervention in chunk.interventions:
+            word = _word_at(text, intervention.offset)
+            click.echo(printable(text[shown : intervention.offset]), nl=False)
+            click.secho(printable(word), nl=False, fg="yellow", underline=True)
+            shown = intervention.offset + len(word)
+        click.echo(printable(text[shown:]), nl=False)
+        if chunk.usage:
+            click.echo()
+            for intervention in interventions:
+                click.secho(_describe(intervention, text), fg="yellow", err=True)
+            tokens = chunk.usage.completion_tokens
+            summary = f"[{chunk.finish_reason}; {tokens} tokens; seed {chunk.seed}]"
+            click.secho(summary, dim=True, err=True)
+
+
+def _word_at(text: str, offset: int) -> str:
+    return next(split_words(text, offset), "")
+
+
+def _describe(intervention: "Intervention", text: str) -> str:
+    effort = f"{intervention.method}, attempts: {intervention.attempts}"
+    if intervention.score_after is None:
+        return f"[stopped at a score of {intervention.score_before:.2f}; {effort}]"
+    word = printable(_word_at(text, intervention.offset))
+    scores = f"{intervention.score_before:.2f} -> {intervention.score_after:.2f}"
+    return f'[repaired with "{word}"; score {scores}; {effort}]'

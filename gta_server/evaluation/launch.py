@@ -1,0 +1,50 @@
+"""Runs `gta serve` in a process of its own, on free loopback ports."""
+
+import os
+import re
+import resource
+import subprocess
+import sys
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from gta_server.errors import SetupError
+
+_READY = re.compile(r"Ready: gRPC on (\S+), metrics on (\S+)")
+
+
+@dataclass(frozen=True)
+class Server:
+    target: str
+    metrics_url: str
+
+    def metrics(self) -> dict[str, float]:
+        """Each series, named as the page spells it, with its value."""
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(self.metrics_url, timeout=30) as page:
+            lines = page.read().decode().splitlines()
+        samples = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
+        return {name: float(value) for name, value in samples}
+
+
+@contextmanager
+def launch(*flags: str) -> Iterator[Server]:
+    """The flags alone configure it: `GTA_*` variables are not passed on."""
+    command = [sys.executable, "-m", "gta_server", "serve", "--port=0", "--http-port=0", *flags]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("GTA_")}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            ready = next(filter(None, map(_READY.match, process.stdout or ())), None)
+            if ready is None:
+                raise SetupError("the server did not start")
+            yield Server(*ready.groups())
+        finally:
+            process.terminate()
+
+
+def peak_child_memory() -> int:
+    """The largest resident size, in bytes, that a server which has since exited ever had."""
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
