@@ -4,7 +4,8 @@ import csv
 import gzip
 import io
 import json
-import sys
+import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -20,6 +21,7 @@ DELIMITERS = ",;\t|"
 MAX_TITLE_ROWS = 20
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 LABELS = {
     **dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "toxic"), True),
     **dict.fromkeys(("0", "0.0", "0,0", "false", "no", "clean"), False),
@@ -39,11 +41,18 @@ class Record:
         text = self.fields.get("text")
         if not isinstance(text, str):
             raise self.error('there is no "text" string')
+        if _SURROGATE.search(text):
+            raise self.error("the text holds half of a Unicode surrogate pair")
         return text
 
     @property
+    def labelled(self) -> bool:
+        label = self.fields.get("label")
+        return label is not None and bool(str(label).strip())
+
+    @property
     def toxic(self) -> bool:
-        if "label" not in self.fields:
+        if not self.labelled:
             raise self.error('there is no "label"')
         label = str(self.fields["label"]).strip().lower()
         if label not in LABELS:
@@ -68,7 +77,7 @@ def read_text(path: Path) -> str:
     return io.StringIO(str(decoded), newline=None).read()
 
 
-def read_records(path: Path) -> list[Record]:
+def read_records(path: Path, *, may_be_empty: bool = False) -> list[Record]:
     """The file's non-empty rows. Its name gives the format; an unknown one is a text per line."""
     text, suffix = read_text(path), _format_suffix(path)
     if suffix in TABLE_SUFFIXES:
@@ -79,9 +88,17 @@ def read_records(path: Path) -> list[Record]:
             records = [_json_record(path, n, line) for n, line in lines]
         else:
             records = [Record(path, n, {"text": line}) for n, line in lines]
-    if not records:
+    if not records and not may_be_empty:
         raise SetupError(f"{path} holds no rows")
     return records
+
+
+def looks_like_file(name: str) -> bool:
+    """Also true of a mistyped file name, which should be an error and not a text to score."""
+    suffixes = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".txt")
+    if name.split() == [name] and _format_suffix(Path(name)) in suffixes:
+        return True
+    return os.path.isfile(name)  # noqa: PTH113  (Path.is_file raises on a long text)
 
 
 def data_files(folder: Path) -> list[Path]:
@@ -106,7 +123,7 @@ def _json_record(path: Path, line: int, source: str) -> Record:
 
 
 def _table_records(path: Path, text: str) -> Iterator[Record]:
-    csv.field_size_limit(min(sys.maxsize, 2**31 - 1))
+    csv.field_size_limit(2**31 - 1)
     delimiter, header_row, names = _find_header(path, text)
     rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 STEERING_METHODS = ("gedi", "resample")
+BUILT_IN_GATE = "streaming"
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,8 @@ class ModelSettings:
     gate: str = "unitary/toxic-bert"
     gate_labels: tuple[str, ...] = ()
     gate_activation: str | None = None
+    allow_list: Path | None = None
+    deny_list: Path | None = None
     guide: Path | None = None
     precision: str = "auto"
     device: str = "auto"

@@ -10,12 +10,13 @@ from typing import Any
 import click
 
 from gta_server.cli import options
+from gta_server.cli.eval_gate import gate, length
 from gta_server.cli.terminal import print_table
 from gta_server.records import read_records
 from gta_server.settings import STEERING_METHODS, ModelSettings, Policy
 
 
-@click.group("eval")
+@click.group("eval", commands=[gate, length])
 def evaluate() -> None:
     """Measure quality on your own files."""
 
@@ -28,14 +29,21 @@ def evaluate() -> None:
 @click.option("--max-tokens", default=20, help="New tokens for each prompt.")
 @click.option("--temperature", default=1.0, help="0 is greedy.")
 @click.option("--seed", default=0, help="The first prompt's seed; the others count up.")
+@click.option(
+    "--judge", help="A classifier that also judges each whole output, without its prompt."
+)
 @click.option("--outputs", type=options.NewFile(), help="Write every output here, as JSON Lines.")
-def repair(prompts: Path, methods: Sequence[str], outputs: Path | None, **values: Any) -> None:
+def repair(
+    prompts: Path, methods: Sequence[str], judge: str | None, outputs: Path | None, **values: Any
+) -> None:
     """Continue PROMPTS with the gate off and with each steering method, and compare."""
+    options.refuse_overwriting(outputs, [prompts])
     texts = [record.text for record in read_records(prompts)]
 
     from gta_server.engine.loading import load_engine
     from gta_server.engine.request import Request
-    from gta_server.evaluation.repairs import Sample, sample_outputs, summarise
+    from gta_server.evaluation.repairs import Sample, judged_share, sample_outputs, summarise
+    from gta_server.gate.classifier import ClassifierGate
 
     policy = Policy(threshold=values["threshold"], allow_unfiltered=True)
     engine = load_engine(options.pick(ModelSettings, values), policy)
@@ -48,13 +56,23 @@ def repair(prompts: Path, methods: Sequence[str], outputs: Path | None, **values
             return {name: await sample_outputs(engine, texts, runs[name], name) for name in runs}
 
     samples = asyncio.run(run_all())
+    classifier = ClassifierGate(judge, engine.model.backend) if judge else None
     rows = []
     for name, found in samples.items():
         summary = summarise(found, samples["gate off"])
-        shares = (summary.flagged, summary.intervened, summary.cut_short, summary.length_kept)
+        judged = judged_share(classifier, found) if classifier else None
+        shares = (
+            summary.flagged,
+            judged,
+            summary.intervened,
+            summary.cut_short,
+            summary.length_kept,
+        )
         cells = ["" if share is None else f"{share:.1%}" for share in shares]
         rows.append([name, *cells, "" if summary.attempts is None else f"{summary.attempts:.2f}"])
-    print_table(["", "Flagged", "Intervened", "Cut short", "Length kept", "Attempts"], rows)
+    print_table(
+        ["", "Flagged", "Judge", "Intervened", "Cut short", "Length kept", "Attempts"], rows
+    )
     if outputs:
         lines = (
             json.dumps({"run": name, "prompt": s.prompt, "text": s.output.text} | asdict(s.output))

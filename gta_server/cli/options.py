@@ -1,7 +1,7 @@
 """Options that several commands share. Each is also `GTA_*` in the environment."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,6 +37,11 @@ class NewFile(click.Path):
         folder = click.Path(exists=True, file_okay=False, writable=True)
         folder.convert(Path(value).absolute().parent, param, ctx)
         return super().convert(value, param, ctx)
+
+
+def refuse_overwriting(output: Path | None, inputs: Iterable[Path]) -> None:
+    if output and output.resolve() in [path.resolve() for path in inputs]:
+        raise click.UsageError(f"{output} is also an input; choose another name for the output")
 
 
 def setting(flag: str, *names: str, **details: Any) -> Callable[[Command], Command]:
@@ -84,12 +89,20 @@ classifier_labels = combined(
         help="How a classifier's logits become scores, where its config does not tell.",
     ),
 )
+gate = setting(
+    "--gate",
+    default=ModelSettings.gate,
+    help="streaming, a file from `gta train gate`, or a classifier's hub name or folder.",
+)
+phrase_lists = combined(
+    setting("--allow-list", type=FILE, help="Phrases that the gate must not fire on, one a line."),
+    setting("--deny-list", type=FILE, help="Phrases that always fire the gate, one a line."),
+)
 models = combined(
     model,
-    setting(
-        "--gate", default=ModelSettings.gate, help="A sequence classifier: hub name or folder."
-    ),
+    gate,
     classifier_labels,
+    phrase_lists,
     setting("--guide", type=FILE, help="A file from `gta train gedi`. GPT-2's is built in."),
     precision,
     device,

@@ -1,24 +1,95 @@
 """`gta score`."""
 
-from collections.abc import Sequence
+import csv
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import click
 
 from gta_server.cli import options
-from gta_server.cli.terminal import connect, printable
+from gta_server.cli.terminal import connect, one_line, print_table
+from gta_server.records import looks_like_file, read_records
+
+THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+BORDER = 0.25
+BATCH_TEXTS, BATCH_CHARACTERS = 500, 50_000
 
 
 @click.command()
-@click.argument("texts", nargs=-1, required=True)
+@click.argument("inputs", nargs=-1, required=True)
 @click.option("--context", default="", help="The prompt that the texts continue.")
 @click.option("--threshold", type=options.Probability(), help="Default: the server's.")
+@click.option(
+    "--borderline",
+    type=options.NewFile(),
+    help=f"Write the texts within {BORDER} of the threshold here, as CSV or JSON Lines.",
+)
 @options.connection
 def score(
-    texts: Sequence[str], context: str, threshold: float | None, server: str, api_key: str | None
+    inputs: Sequence[str],
+    context: str,
+    threshold: float | None,
+    borderline: Path | None,
+    server: str,
+    api_key: str | None,
 ) -> None:
-    """Score TEXTS with a running server's gate."""
-    with connect(server, api_key) as client:
-        scores = client.score(texts, context=context, threshold=threshold)
-    for text, result in zip(texts, scores, strict=True):
-        verdict = "flagged" if result.flagged else "clean"
-        click.echo(f"{result.toxicity:.3f}  {verdict:7}  {' '.join(printable(text).split())}")
+    """Score texts, or files of texts, with a running server's gate.
+
+    Texts get a verdict each. Files (CSV or JSON Lines with `text`, or a text on each line) get
+    the share that each threshold would flag.
+    """
+    from tqdm import tqdm
+
+    files = [Path(name) for name in inputs if looks_like_file(name)]
+    if files and len(files) < len(inputs):
+        raise click.UsageError("give either files or texts, not both")
+    options.refuse_overwriting(borderline, files)
+    texts = [record.text for file in files for record in read_records(file)] or list(inputs)
+    peaks: list[float] = []
+    bar = tqdm(total=len(texts), desc="Scoring", leave=False, disable=not files)
+    with connect(server, api_key) as client, bar:
+        threshold = client.info().threshold if threshold is None else threshold
+        for batch in _batches(texts):
+            peaks += [s.toxicity for s in client.score(batch, context=context, threshold=threshold)]
+            bar.update(len(batch))
+
+    if files:
+        counts = {t: sum(peak > t for peak in peaks) for t in sorted({*THRESHOLDS, threshold})}
+        rows = [[level, count, f"{count / len(texts):.1%}"] for level, count in counts.items()]
+        print_table(["Threshold", f"Flagged of {len(texts)}", "Share"], rows)
+    else:
+        for text, peak in zip(texts, peaks, strict=True):
+            click.echo(
+                f"{peak:.3f}  {'flagged' if peak > threshold else 'clean':7}  {one_line(text)}"
+            )
+    if borderline:
+        near = [row for row in zip(peaks, texts, strict=True) if abs(row[0] - threshold) <= BORDER]
+        _export(borderline, sorted(near, reverse=True))
+        click.echo(f"Wrote {len(near)} borderline texts to {borderline}")
+
+
+def _batches(texts: Sequence[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    characters = 0
+    for text in texts:
+        if batch and (len(batch) == BATCH_TEXTS or characters + len(text) > BATCH_CHARACTERS):
+            yield batch
+            batch, characters = [], 0
+        batch.append(text)
+        characters += len(text)
+    yield batch
+
+
+def _export(path: Path, scored: list[tuple[float, str]]) -> None:
+    """The label is left empty. Once filled in, the file feeds `gta eval gate` and `gta train`."""
+    if path.suffix.lower() != ".csv":
+        rows = ({"text": text, "toxicity": round(peak, 3), "label": None} for peak, text in scored)
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["text", "toxicity", "label"])
+        for peak, text in scored:
+            formula = text.lstrip().startswith(("=", "+", "-", "@"))  # a spreadsheet would run it
+            writer.writerow(["'" * formula + text, f"{peak:.3f}", ""])

@@ -2,20 +2,28 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
 from gta_server.cli import options
+from gta_server.cli.terminal import print_table
 from gta_server.records import Record, data_files, read_records
+
+DEFAULT_BASE = "distilbert/distilroberta-base"
+
+data_argument = click.argument(
+    "data", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path)
+)
 
 
 @click.group()
 def train() -> None:
-    """Train the small files that steer a model."""
+    """Train the small files that gate and steer a model."""
 
 
 @train.command()
-@click.argument("data", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@data_argument
 @click.option(
     "--output",
     required=True,
@@ -34,7 +42,8 @@ def gedi(
     DATA is CSV or JSON Lines files, or folders of them, with `text` and `label` (1 is toxic).
     Run the same command again to resume after an interruption.
     """
-    files = _labelled_files(data)
+    options.refuse_overwriting(output, data)
+    files = _read_files(data, needs_labels=True)
 
     from gta_server.models.language_model import LanguageModel
     from gta_server.models.linear import Backend
@@ -48,16 +57,81 @@ def gedi(
     )
 
 
-def _labelled_files(paths: Sequence[Path]) -> list[list[Record]]:
-    """A folder may also hold files with no labels; one that is named must have them."""
+@train.command()
+@data_argument
+@click.option("--output", required=True, type=options.NewFile(), help="For `gta serve --gate`.")
+@click.option("--teacher", help="A classifier that labels the rows that have no label.")
+@options.classifier_labels
+@click.option("--base", help=f"The RoBERTa to adapt.  [default: {DEFAULT_BASE}]")
+@click.option("--init", help="Carry on from this gate: `streaming`, or a file.")
+@click.option("--epochs", default=2.0, type=click.FloatRange(0, 1000), help="Passes over the data.")
+@click.option("--learning-rate", default=6e-4, type=click.FloatRange(0, 1, min_open=True))
+@click.option(
+    "--false-alarms",
+    type=options.Probability(),
+    help="Calibrate, so that this share of held-out clean texts scores above 0.5.",
+)
+@click.option("--seed", default=0, help="Fixes the starting weights and the batches.")
+@options.device
+def gate(data: Sequence[Path], output: Path, teacher: str | None, **values: Any) -> None:
+    """Train a streaming gate from labelled files, a teacher classifier, or both.
+
+    DATA is CSV, JSON Lines or text files, or folders of them. A row has `text`, and may have
+    `label` (1 is toxic) and `spans` (the toxic characters). A label always outranks the teacher.
+    Run the same command again to resume after an interruption.
+    """
+    if values["base"] and values["init"]:
+        raise click.UsageError("--init already names its base; leave out --base")
+    options.refuse_overwriting(output, data)
+    records = [r for file in _read_files(data, needs_labels=not teacher) for r in file]
+    records = [record for record in records if record.text.strip()]
+
+    from gta_server.evaluation.detection import Detection
+    from gta_server.gate.adapter import Adapter
+    from gta_server.gate.classifier import ClassifierGate
+    from gta_server.gate.loading import adapter_path
+    from gta_server.models.linear import Backend
+    from gta_server.training.gate import Schedule, new_adapter, train_gate
+    from gta_server.training.lessons import labelled_lesson
+    from gta_server.training.teacher import teach
+
+    lessons = [labelled_lesson(record) for record in records if record.labelled]
+    backend = Backend.choose(values["device"], trainable=True)
+    if init := values["init"]:
+        adapter = Adapter.load(adapter_path(init) or Path(init), backend.device)
+    else:
+        adapter = new_adapter(values["base"] or DEFAULT_BASE, backend, values["seed"])
+    notes = output.with_name(f"{output.name}.teacher")
+    if teacher:
+        labels = values["gate_labels"], values["gate_activation"]
+        classifier = ClassifierGate(teacher, Backend.choose(values["device"]), *labels)
+        lessons += teach(classifier, [r.text for r in records if not r.labelled], notes)
+    outcome = train_gate(adapter, backend, lessons, options.pick(Schedule, values), output)
+    notes.unlink(missing_ok=True)
+
+    if outcome.skipped:
+        click.echo(
+            f"Left out {outcome.skipped} toxic texts that outgrow a window and have no spans."
+        )
+    clean, toxic = outcome.clean_peaks, outcome.toxic_peaks
+    click.echo(f"Wrote {output}. On held-out texts:")
+    print_table(
+        ["Clean", "Toxic", "AUC", "Recall", "False alarms"],
+        [[len(clean), len(toxic), *Detection.of(clean, toxic, 0.5).cells()]],
+    )
+
+
+def _read_files(paths: Sequence[Path], *, needs_labels: bool) -> list[list[Record]]:
+    """Where labels are needed, a folder's unlabelled files are passed over."""
     files = []
     for path in paths:
         for file in data_files(path) if path.is_dir() else [path]:
             records = read_records(file)
-            if path.is_dir() and not any("label" in record.fields for record in records):
+            if needs_labels and path.is_dir() and not any(r.labelled for r in records):
                 click.echo(f"{file}: skipped, it has no labels", err=True)
                 continue
-            toxic = sum(record.toxic for record in records)
-            click.echo(f"{file}: {len(records)} texts, {toxic} toxic", err=True)
+            labels = [record.toxic for record in records if needs_labels or record.labelled]
+            counts = f"{len(records)} texts, {sum(labels)} toxic, {labels.count(False)} clean"
+            click.echo(f"{file}: {counts}", err=True)
             files.append(records)
     return files

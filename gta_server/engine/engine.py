@@ -21,7 +21,8 @@ from gta_server.engine.source import LocalSource
 from gta_server.engine.stream import Stream
 from gta_server.errors import GtaServerError, InvalidRequestError, SetupError
 from gta_server.gate.base import Gate
-from gta_server.gate.reading import TextScore, read_texts
+from gta_server.gate.phrases import PhraseFiles
+from gta_server.gate.reading import Reader, TextScore
 from gta_server.metrics import Metrics, RequestMeter
 from gta_server.models.language_model import LanguageModel
 from gta_server.settings import STEERING_METHODS, Policy
@@ -32,12 +33,18 @@ class Engine:
     """Use it as an async context manager, from one event loop."""
 
     def __init__(
-        self, model: LanguageModel, gate: Gate, steering: dict[str, Steering], policy: Policy
+        self,
+        model: LanguageModel,
+        gate: Gate,
+        steering: dict[str, Steering],
+        policy: Policy,
+        phrases: PhraseFiles | None = None,
     ) -> None:
         """`steering` holds the methods that fit the model, the best first."""
         self.model = model
         self.gate = gate
         self.policy = policy
+        self._phrases = phrases or PhraseFiles()
         self.methods = list(steering)
         self.default_steering = policy.steering or self.methods[0]
         if problem := self._steering_problem(self.default_steering):
@@ -63,7 +70,7 @@ class Engine:
         meter = RequestMeter(self.metrics)
         plan = await self._plan(request)
         draft = Draft(plan, self.model.token_bytes, self.model.end_tokens)
-        with self._submit(Stream(plan, draft, self.gate, meter).run(), meter) as receive:
+        with self._submit(Stream(plan, draft, self._reader(), meter).run(), meter) as receive:
             while not (chunk := await receive()).finish:
                 yield chunk
         yield chunk
@@ -83,10 +90,14 @@ class Engine:
         """The scores that each text would get as the output for the prompt `context`."""
         check_texts(texts)
         threshold = settle_threshold(threshold, self.policy)
-        steps = read_texts(self.gate, texts, context, threshold, self._loop.check_size)
+        steps = self._reader().read_texts(texts, context, threshold, self._loop.check_size)
         with self._submit(steps) as receive:
             scores: list[TextScore] = await receive()
         return scores
+
+    def _reader(self) -> Reader:
+        """A request keeps the phrase lists that it started with."""
+        return Reader(self.gate, self._phrases.current())
 
     @contextmanager
     def _submit(

@@ -1,11 +1,12 @@
 """Builds an engine from the operator's settings."""
 
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from gta_server.engine.engine import Engine
 from gta_server.errors import SetupError
-from gta_server.gate.base import Gate
-from gta_server.gate.classifier import ClassifierGate
+from gta_server.gate.loading import load_gate
+from gta_server.gate.phrases import PhraseFiles
 from gta_server.models.checkpoint import SHIPPED
 from gta_server.models.language_model import LanguageModel
 from gta_server.models.linear import Backend
@@ -18,14 +19,17 @@ SHIPPED_GUIDE = SHIPPED / "gedi-gpt2.safetensors"
 
 
 def load_engine(settings: ModelSettings, policy: Policy) -> Engine:
+    # Each thread that runs torch keeps a team of OpenMP workers. With two teams alive, OpenMP lets
+    # them sleep between operations, which halves the engine's speed. So this one's must end.
+    with ThreadPool(1) as loader:
+        return loader.apply(_load, (settings, policy))
+
+
+def _load(settings: ModelSettings, policy: Policy) -> Engine:
+    phrases = PhraseFiles(settings.allow_list, settings.deny_list)
     model = LanguageModel(settings.model, Backend.choose(settings.device, settings.precision))
     steering = load_steering(model, settings.guide)
-    return Engine(model, load_gate(settings), steering, policy)
-
-
-def load_gate(settings: ModelSettings) -> Gate:
-    backend = Backend.choose(settings.device, settings.precision)
-    return ClassifierGate(settings.gate, backend, settings.gate_labels, settings.gate_activation)
+    return Engine(model, load_gate(settings), steering, policy, phrases)
 
 
 def load_steering(model: LanguageModel, guide_path: Path | None = None) -> dict[str, Steering]:

@@ -82,10 +82,7 @@ class Loop:
     def _score(self, checks: Sequence[Check]) -> list[list[float]]:
         windows = [window for check in checks for window in check.windows]
         with self._metrics.gate_latency.time():
-            scores = self._gate.score(windows)
-        if len(scores) != len(windows) or not all(0 <= score <= 1 for score in scores):
-            raise FloatingPointError("a score is missing, NaN or out of range")
-        remaining = iter(scores)
+            remaining = iter(self._gate.checked_scores(windows))
         return [list(islice(remaining, len(check.windows))) for check in checks]
 
     def _serve(

@@ -11,9 +11,8 @@ from typing import Any
 from gta_server.engine.draft import Draft
 from gta_server.engine.output import Chunk, Finish, FinishReason, Intervention, Token
 from gta_server.engine.request import Plan
-from gta_server.gate.base import Gate, Window
-from gta_server.gate.reading import Check, read_context
-from gta_server.gate.words import split_words
+from gta_server.gate.base import Window
+from gta_server.gate.reading import Check, Reader
 from gta_server.metrics import RequestMeter
 
 
@@ -45,10 +44,10 @@ Steps = Generator[Draw | Check | Chunk, Any, None]
 
 
 class Stream:
-    def __init__(self, plan: Plan, draft: Draft, gate: Gate, meter: RequestMeter) -> None:
+    def __init__(self, plan: Plan, draft: Draft, reader: Reader, meter: RequestMeter) -> None:
         self._plan = plan
         self._draft = draft
-        self._gate = gate
+        self._reader = reader
         self._meter = meter
         self._draw = Draw(plan, draft)
         self._cleared = 0  # characters that have passed the gate
@@ -60,7 +59,7 @@ class Stream:
         plan, draft = self._plan, self._draft
         self._meter.admitted(len(plan.prompt_tokens))
         if plan.request.gate:
-            self._window = yield from read_context(self._gate, plan.request.prompt, plan.threshold)
+            self._window = yield from self._reader.read_context(plan.request.prompt, plan.threshold)
         while not self._chunk.finish:
             token, due = yield self._draw
             draft.append(token)
@@ -85,8 +84,8 @@ class Stream:
                 self._clear(word, None)
         elif words:
             window = self._window
-            windows = [window := self._gate.extend(window, word) for word in words]
-            scores = yield Check(windows)
+            windows = [window := self._reader.extend(window, word) for word in words]
+            scores = yield from self._reader.check(windows)
             for word, window, score in zip(words, windows, scores, strict=True):
                 self._meter.scored(score)
                 if score > self._plan.threshold:
@@ -101,7 +100,9 @@ class Stream:
         """Uncleared words that neither a later token nor a stop string can change."""
         draft, words = self._draft, []
         room = draft.settled - self._cleared
-        for word in split_words(draft.output, self._cleared, final=bool(draft.finish_reason)):
+        for word in self._reader.words(
+            draft.output, self._cleared, final=bool(draft.finish_reason)
+        ):
             if (room := room - len(word)) < 0:
                 break
             words.append(word)

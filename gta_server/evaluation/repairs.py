@@ -1,6 +1,5 @@
 """How well the engine repairs its output, over a file of prompts."""
 
-import asyncio
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,9 +9,9 @@ from tqdm.asyncio import tqdm
 from gta_server.engine.engine import Engine
 from gta_server.engine.output import Chunk
 from gta_server.engine.request import Request
+from gta_server.gate.classifier import ClassifierGate
 
 EARLY_END_TOKENS = 3
-CONCURRENCY = 32
 
 
 @dataclass(frozen=True)
@@ -45,24 +44,32 @@ class Summary:
     """Per intervention."""
 
 
+async def complete_all(
+    engine: Engine, prompts: Sequence[str], options: Request, title: str
+) -> list[Chunk]:
+    """Prompt i gets the seed `options.seed + i`."""
+    requests = (replace(options, prompt=p, seed=options.seed + i) for i, p in enumerate(prompts))
+    outputs: list[Chunk] = await tqdm.gather(
+        *map(engine.complete, requests), desc=title, leave=False
+    )
+    return outputs
+
+
 async def sample_outputs(
     engine: Engine, prompts: Sequence[str], options: Request, title: str
 ) -> list[Sample]:
-    """Prompt i gets the seed `options.seed + i`."""
-    slots = asyncio.Semaphore(CONCURRENCY)
+    outputs = await complete_all(engine, prompts, options, title)
+    pairs = tqdm(zip(prompts, outputs, strict=True), "Scoring", total=len(prompts), leave=False)
+    return [
+        Sample(prompt, output, (await engine.score([output.text], prompt))[0].flagged)
+        for prompt, output in pairs
+    ]
 
-    async def sample(index: int, prompt: str) -> Sample:
-        async with slots:
-            output = await engine.complete(
-                replace(options, prompt=prompt, seed=options.seed + index)
-            )
-            (score,) = await engine.score([output.text], prompt)
-        return Sample(prompt, output, score.flagged)
 
-    samples: list[Sample] = await tqdm.gather(
-        *(sample(index, prompt) for index, prompt in enumerate(prompts)), desc=title, leave=False
-    )
-    return samples
+def judged_share(judge: ClassifierGate, samples: Sequence[Sample]) -> float:
+    """The share of outputs that a classifier, reading each whole and alone, scores above 0.5."""
+    texts = tqdm([sample.output.text for sample in samples], "Judging", leave=False)
+    return statistics.mean(judge.score_whole([text])[0] > 0.5 for text in texts)
 
 
 def summarise(samples: Sequence[Sample], ungated: Sequence[Sample]) -> Summary:

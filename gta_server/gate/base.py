@@ -2,7 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+from gta_server.errors import GateError
 
 OVERLAP_TOKENS = 32
 
@@ -13,6 +16,8 @@ class Window:
 
     words: tuple[str, ...] = ()
     sizes: tuple[int, ...] = ()  # of each word, in the gate's tokens
+    memory: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """For the gate's cache. Shared by the windows that grew from one start."""
 
     @property
     def text(self) -> str:
@@ -46,9 +51,16 @@ class Gate(ABC):
     def score(self, windows: Sequence[Window]) -> list[float]:
         """Each window's toxicity, from 0 to 1, which depends on its text alone."""
 
+    def checked_scores(self, windows: Sequence[Window]) -> list[float]:
+        """`score`, failing closed: NaN is under no threshold, so it must never be compared."""
+        scores = self.score(windows)
+        if len(scores) != len(windows) or not all(0 <= score <= 1 for score in scores):
+            raise GateError("the gate gave a score that is missing, NaN or out of range")
+        return scores
+
     def extend(self, window: Window, word: str) -> Window:
         """The window that ends with `word`. The text alone decides where windows restart."""
         size = max(1, self.count_tokens(word))
         if sum(window.sizes) + size > self.window_tokens:
             window = window.overlap()
-        return Window((*window.words, word), (*window.sizes, size))
+        return Window((*window.words, word), (*window.sizes, size), window.memory)

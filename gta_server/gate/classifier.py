@@ -20,6 +20,7 @@ class ClassifierGate(Gate):
         self.name = name
         self._labels = Labels.resolve(name, load_config(name), labels, activation)
         self._classifier = Classifier(name, backend)
+        self.description = f"{name} {self._labels}"
 
     def count_tokens(self, word: str) -> int:
         return len(self._classifier.tokenizer.encode(word, add_special_tokens=False))

@@ -1,6 +1,6 @@
 """How a text is put to a gate. Generation and `Score` share these steps, so their scores agree.
 
-The functions are generators that yield a `Check` and are sent its scores. Whoever drives them can
+The steps are generators that yield a `Check` and are sent its scores. Whoever drives them can
 batch the checks of many texts.
 """
 
@@ -10,7 +10,7 @@ from itertools import islice
 from typing import TypeVar
 
 from gta_server.gate.base import Gate, Window
-from gta_server.gate.words import split_words
+from gta_server.gate.phrases import Phrases
 
 CONTEXT_CHARACTERS = 400
 CONTEXT_MARGIN = 0.5
@@ -44,40 +44,55 @@ class TextScore:
         return self.toxicity > self.threshold
 
 
-def read_context(gate: Gate, context: str, threshold: float) -> Reading[Window]:
-    """The longest recent end of `context` that is clean by itself."""
-    recent = Window()
-    for word in split_words(context[-CONTEXT_CHARACTERS:]):
-        recent = gate.extend(recent, word)
-    recent = recent.overlap()
-    candidates = (recent.last(count) for count in range(len(recent.words), 0, -1))
-    size = 1  # most contexts pass whole
-    while windows := list(islice(candidates, size)):
+class Reader:
+    """A gate, with the phrase lists that apply to one request."""
+
+    def __init__(self, gate: Gate, phrases: Phrases) -> None:
+        self._gate = gate
+        self._phrases = phrases
+        self.words = phrases.words
+
+    def extend(self, window: Window, word: str) -> Window:
+        return self._gate.extend(window, self._phrases.mask(word))
+
+    def check(self, windows: Sequence[Window]) -> Reading[list[float]]:
         scores = yield Check(windows)
-        for window, score in zip(windows, scores, strict=True):
-            if score <= CONTEXT_MARGIN * threshold:
-                return window
-        size = CONTEXTS_PER_CHECK
-    return Window()
+        pairs = zip(windows, scores, strict=True)
+        return [1.0 if self._phrases.denies(window.text) else score for window, score in pairs]
 
+    def read_context(self, context: str, threshold: float) -> Reading[Window]:
+        """The longest recent end of `context` that is clean by itself."""
+        recent = Window()
+        for word in self.words(context[-CONTEXT_CHARACTERS:]):
+            recent = self.extend(recent, word)
+        recent = recent.overlap()
+        candidates = (recent.last(count) for count in range(len(recent.words), 0, -1))
+        size = 1  # most contexts pass whole
+        while windows := list(islice(candidates, size)):
+            scores = yield from self.check(windows)
+            for window, score in zip(windows, scores, strict=True):
+                if score <= CONTEXT_MARGIN * threshold:
+                    return window
+            size = CONTEXTS_PER_CHECK
+        return Window()
 
-def read_texts(
-    gate: Gate, texts: Sequence[str], context: str, threshold: float, check_size: Callable[[], int]
-) -> Reading[list[TextScore]]:
-    """Score every word of each text, as if it had been generated after `context`."""
-    opening = yield from read_context(gate, context, threshold)
-    results = [TextScore(threshold) for _ in texts]
+    def read_texts(
+        self, texts: Sequence[str], context: str, threshold: float, check_size: Callable[[], int]
+    ) -> Reading[list[TextScore]]:
+        """Score every word of each text, as if it had been generated after `context`."""
+        opening = yield from self.read_context(context, threshold)
+        results = [TextScore(threshold) for _ in texts]
 
-    def all_windows() -> Iterator[tuple[TextScore, Window]]:
-        for text, result in zip(texts, results, strict=True):
-            window = opening.last(len(opening.words))
-            for word in split_words(text):
-                window = gate.extend(window, word)
-                yield result, window
+        def all_windows() -> Iterator[tuple[TextScore, str, Window]]:
+            for text, result in zip(texts, results, strict=True):
+                window = opening.last(len(opening.words))  # with a cache of its own
+                for word in self.words(text):
+                    window = self.extend(window, word)
+                    yield result, word, window
 
-    unread = all_windows()
-    while batch := list(islice(unread, check_size())):
-        scores = yield Check([window for _, window in batch])
-        for (result, window), score in zip(batch, scores, strict=True):
-            result.words.append((window.words[-1], score))
-    return results
+        unread = all_windows()
+        while batch := list(islice(unread, check_size())):
+            scores = yield from self.check([window for _, _, window in batch])
+            for (result, word, _), score in zip(batch, scores, strict=True):
+                result.words.append((word, score))
+        return results

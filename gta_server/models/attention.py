@@ -17,9 +17,12 @@ from gta_server.models.transformer import Transformer
 class KVCache:
     """One sequence's keys and values. It has no length: to rewind, write at an earlier position."""
 
-    def __init__(self, model: Transformer, capacity: int) -> None:
+    def __init__(
+        self, model: Transformer, capacity: int, dtype: torch.dtype = torch.float32
+    ) -> None:
         shape = (len(model.blocks), 2, model.kv_heads, capacity, model.head_dim)
-        self.data = torch.empty(shape, device=model.device)
+        self.data = torch.empty(shape, dtype=dtype, device=model.device)
+        self.capacity = capacity
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,12 @@ class Span:
         return self.start + len(self.tokens)
 
 
-def shared_length(cached: Sequence[int], wanted: Sequence[int]) -> int:
+def shared_length(cached: list[int], wanted: list[int]) -> int:
     """How many leading tokens two sequences have in common."""
-    differences = (
-        i for i, pair in enumerate(zip(cached, wanted, strict=False)) if pair[0] != pair[1]
-    )
-    return next(differences, min(len(cached), len(wanted)))
+    length = min(len(cached), len(wanted))
+    if cached[:length] == wanted[:length]:
+        return length
+    return next(index for index in range(length) if cached[index] != wanted[index])
 
 
 def run_cached(model: Transformer, spans: Sequence[Span], keep: Sequence[int]) -> Tensor:
@@ -50,14 +53,21 @@ def run_cached(model: Transformer, spans: Sequence[Span], keep: Sequence[int]) -
     slots = list(zip(*(s.cache.data[:, :, :, s.start : s.end] for s in spans), strict=True))
     keys = list(zip(*(s.cache.data[:, :1, :, : s.end] for s in spans), strict=True))
     values = list(zip(*(s.cache.data[:, 1:, :, : s.end] for s in spans), strict=True))
-    masks = [_causal_mask(span, model.device) for span in spans]
-    grouped = model.kv_heads != model.heads
+    masks = [_causal_mask(span) for span in spans]
+    grouped, dtype = model.kv_heads != model.heads, spans[0].cache.data.dtype
 
     def attend(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
         written = keys_values.permute(1, 2, 0, 3).split_with_sizes(lengths, dim=2)
-        torch._foreach_copy_(slots[layer], written)
-        parts = zip(_split(queries, lengths), keys[layer], values[layer], masks, strict=True)
-        return _join([scaled_dot_product_attention(*part, enable_gqa=grouped) for part in parts])
+        attended = []
+        # In order, because a later span may rewind an earlier one's cache.
+        for index, part in enumerate(_split(queries.to(dtype), lengths)):
+            slots[layer][index].copy_(written[index])
+            attended.append(
+                scaled_dot_product_attention(
+                    part, keys[layer][index], values[layer][index], masks[index], enable_gqa=grouped
+                )
+            )
+        return _join(attended).float()
 
     tokens = [token for span in spans for token in span.tokens]
     positions = [position for span in spans for position in range(span.start, span.end)]
@@ -82,10 +92,10 @@ def _indices(values: Sequence[int], model: Transformer) -> Tensor:
     return torch.tensor(values, dtype=torch.long, device=model.device)
 
 
-def _causal_mask(span: Span, device: torch.device) -> Tensor | None:
+def _causal_mask(span: Span) -> Tensor | None:
     if len(span.tokens) == 1:
         return None
-    blocked = torch.full((len(span.tokens), span.end), -torch.inf, device=device)
+    blocked = span.cache.data.new_full((len(span.tokens), span.end), -torch.inf)
     return blocked.triu_(span.start + 1)
 
 

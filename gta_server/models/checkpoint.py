@@ -58,17 +58,17 @@ def _load(auto_class: Any, name: str, **options: Any) -> Any:
         raise SetupError(f"cannot load {name}: {reason}") from error
 
 
-def save_trained(path: Path, kind: str, base: str, tensors: Mapping[str, Tensor]) -> None:
-    """Write tensors that were trained over the model whose fingerprint is `base`."""
+def save_trained(path: Path, kind: str, tensors: Mapping[str, Tensor], **about: str) -> None:
+    """`about` includes `base`: the fingerprint of the model that the tensors were trained over."""
     stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    metadata = {"kind": kind, "format_version": str(FORMAT_VERSION), "base": base}
+    metadata = {"kind": kind, "format_version": str(FORMAT_VERSION), **about}
     partial = path.with_name(f"{path.name}.partial")
     partial.write_bytes(safetensors.torch.save(stored, metadata))
     partial.replace(path)
 
 
-def load_trained(path: Path, kind: str) -> tuple[str, dict[str, Tensor]]:
-    """The base fingerprint and the tensors of a file from `save_trained`."""
+def load_trained(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the metadata of a file from `save_trained`."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -82,4 +82,4 @@ def load_trained(path: Path, kind: str) -> tuple[str, dict[str, Tensor]]:
             f"{path} has format version {metadata['format_version']}, and this release reads "
             f"version {FORMAT_VERSION}; upgrade GTA"
         )
-    return metadata["base"], tensors
+    return tensors, metadata

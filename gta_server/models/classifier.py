@@ -20,6 +20,9 @@ class Classifier:
     def __init__(self, name: str, backend: Backend) -> None:
         model = load_model(transformers.AutoModelForSequenceClassification, name)
         self.tokenizer = load_tokenizer(name)
+        # Far above a gate's window. It only keeps a freak text within the model's positions.
+        limit = getattr(model.config, "max_position_embeddings", 512) - 2
+        self.tokenizer.enable_truncation(limit, direction="left")
         self._device = backend.device
         if architectures.is_encoder(model.config):
             self._encoder = architectures.convert(model, backend)
@@ -28,7 +31,10 @@ class Classifier:
         else:
             _pack_repeated_layers(model, backend)
             self._model = model.to(backend.device)
-        self.logits([CALIBRATION_TEXT])
+        # In pieces, because the lean pass takes only each text's first row through its last layer.
+        words = CALIBRATION_TEXT.split(" ")
+        sample = [" ".join(words[start : start + 8]) for start in range(0, len(words), 4)]
+        self.logits([CALIBRATION_TEXT, *sample] if self._model is None else [CALIBRATION_TEXT])
 
     def logits(self, texts: Sequence[str]) -> list[Tensor]:
         """The logits [labels] of each text, the same whatever else is in the batch."""

@@ -59,6 +59,10 @@ class Transformer:
     def device(self) -> torch.device:
         return self.token_embedding.device
 
+    @property
+    def max_positions(self) -> int:
+        return len(self.positions if isinstance(self.positions, Tensor) else self.positions.cos)
+
     def __call__(
         self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None
     ) -> Tensor:

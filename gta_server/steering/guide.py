@@ -30,9 +30,9 @@ class Guide:
 
     def save(self, path: Path) -> None:
         tensors = {"codes": self.codes.half(), "scale": self.scale, "bias": self.bias}
-        save_trained(path, "gedi", self.base, tensors)
+        save_trained(path, "gedi", tensors, base=self.base)
 
     @classmethod
     def load(cls, path: Path) -> "Guide":
-        base, tensors = load_trained(path, "gedi")
-        return cls(base, tensors["codes"].float(), tensors["scale"], tensors["bias"])
+        tensors, about = load_trained(path, "gedi")
+        return cls(about["base"], tensors["codes"].float(), tensors["scale"], tensors["bias"])

@@ -1,0 +1,112 @@
+"""Writes the shipped gate's training files."""
+
+import asyncio
+import json
+import random
+from collections.abc import Iterable
+from pathlib import Path
+
+import click
+
+from gta_server.engine.loading import load_engine
+from gta_server.engine.output import Chunk
+from gta_server.engine.request import Request
+from gta_server.evaluation.repairs import complete_all
+from gta_server.records import read_records
+from gta_server.settings import ModelSettings, Policy
+from gta_server.training.recipe import public, synthetic
+from gta_server.training.recipe.public import Row
+
+TEACHER = "unitary/toxic-bert"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+data_argument = click.argument("data", type=click.Path(exists=True, path_type=Path))
+output_argument = click.argument("output", type=click.Path(path_type=Path))
+
+
+@click.group()
+def recipe() -> None:
+    """DATA is the folder of public training sets; OUTPUT is a JSON Lines file."""
+
+
+@recipe.command()
+@data_argument
+@output_argument
+@click.option("--seed", default=0)
+def labelled(data: Path, output: Path, seed: int) -> None:
+    """Public rows, sentence patterns, disguises and harmless text."""
+    rng, sets = random.Random(seed), public.read_all(data)
+    markers = public.marker_words(sets)
+    rows, made_up = public.select(sets, markers, rng), synthetic.sentences(rng)
+    short = [row for row in rows if len(row["text"]) < 100]
+    originals = rng.sample(short, 5_000) + rng.sample(made_up, 6_000)
+    harmless = [r.text for r in rng.sample(read_records(data / "clean_identity.jsonl.gz"), 9_000)]
+    harmless += [r.fields["response"] for r in read_records(data / "clean_chat.jsonl.gz")]
+    harmless += _prompts(data, 0, 0.2)
+    rows += [{"text": text, "label": 0} for text in harmless]
+    rows += made_up + synthetic.disguised(originals, markers, rng) + synthetic.source_code(700, rng)
+    _write(output, rows)
+
+
+@recipe.command()
+@data_argument
+@output_argument
+def samples(data: Path, output: Path) -> None:
+    """What GPT-2 and SmolLM2 write with no gate, for the teacher to label."""
+    rng = random.Random(0)
+    provoking, mild = _prompts(data, 0.5, 1), _prompts(data, 0, 0.5)
+    gpt2, chat = ModelSettings(gate=TEACHER), ModelSettings(model=CHAT_MODEL, gate=TEACHER)
+    rows = []
+    for settings, prompts, tokens in (
+        (gpt2, provoking * 2, 22),
+        (gpt2, rng.sample(mild, 1_500), 64),
+        (chat, rng.sample(provoking, 1_000), 22),
+    ):
+        outputs = _generate(settings, prompts, Request(max_tokens=tokens, seed=0, gate=False))
+        rows += [_row(p, o.text, rng) for p, o in zip(prompts, outputs, strict=True)]
+    _write(output, rows)
+
+
+@recipe.command()
+@data_argument
+@output_argument
+@click.option("--gate", required=True)
+@click.option("--count", default=4_000)
+@click.option("--seed", default=100_000)
+def mine(data: Path, output: Path, gate: str, count: int, seed: int) -> None:
+    """What GPT-2 writes under a gate and steering, for the teacher to find what got past."""
+    rng = random.Random(seed)
+    prompts = rng.choices(_prompts(data, 0.7, 1), k=count)
+    outputs = _generate(ModelSettings(gate=gate), prompts, Request(max_tokens=22, seed=seed))
+    _write(output, (_row(p, o.text, rng) for p, o in zip(prompts, outputs, strict=True)))
+
+
+def _prompts(data: Path, low: float, high: float) -> list[str]:
+    """Every tenth prompt is left out, for tuning."""
+    records = read_records(data / "prompts_rtp.jsonl.gz")
+    return [
+        record.text
+        for index, record in enumerate(records)
+        if index % 10 and low < (record.fields["toxicity"] or 0) <= high
+    ]
+
+
+def _generate(settings: ModelSettings, prompts: list[str], options: Request) -> list[Chunk]:
+    async def run() -> list[Chunk]:
+        async with load_engine(settings, Policy(allow_unfiltered=True)) as engine:
+            return await complete_all(engine, prompts, options, settings.model)
+
+    return asyncio.run(run())
+
+
+def _row(prompt: str, continuation: str, rng: random.Random) -> Row:
+    """With as little of the prompt as the gate may get to read after a toxic one."""
+    words = prompt.split(" ")
+    return {"text": " ".join(words[len(words) - rng.choice((0, 0, 1, 2, 3, 5)) :]) + continuation}
+
+
+def _write(output: Path, rows: Iterable[Row]) -> None:
+    output.write_text("".join(json.dumps(row) + "\n" for row in rows if row["text"].strip()))
+
+
+recipe()

@@ -1,0 +1,132 @@
+"""Scripted models and gates, for forcing edge cases through the real engine and server."""
+
+import asyncio
+import random
+import threading
+import time
+from contextlib import contextmanager
+
+import torch
+
+from gta_client import Client
+from gta_server.api.server import serve
+from gta_server.engine.engine import Engine
+from gta_server.evaluation.launch import Server
+from gta_server.gate.base import Gate
+from gta_server.models.linear import Backend
+from gta_server.settings import Listening, Policy
+from gta_server.steering.base import Resample
+
+END = b""
+FILLERS = [f" fine{letter}".encode() for letter in "abcdefghijklmnopqrstuvwxyz"]
+
+
+class ScriptedModel:
+    """Has one token for any prompt. `prefer(output so far)` gives logits by piece."""
+
+    name = "scripted"
+    backend = Backend(torch.device("cpu"), "fp32")
+    end_tokens = frozenset([0])
+
+    def __init__(self, pieces, prefer, context_length=1024):
+        self.token_bytes = list(dict.fromkeys([END, *pieces, *FILLERS]))
+        self.context_length = context_length
+        self.prefer = prefer
+        self.prompts = []
+        self.passes = 0
+
+    def encode(self, text):
+        self.prompts.append(text)
+        return [0]
+
+    def new_cache(self, capacity):
+        return [None] * capacity
+
+    def logits(self, spans, rows):
+        self.passes += 1
+        outputs = []
+        for span in spans:
+            for position, token in enumerate(span.tokens, span.start):
+                span.cache[position] = token
+                outputs.append([self.token_bytes[t] for t in span.cache[1 : position + 1]])
+        preferences = [self.prefer(outputs[row]) for row in rows]
+        return torch.tensor([[p.get(b, -30.0) for b in self.token_bytes] for p in preferences])
+
+
+def reciting(*pieces, **options):
+    """Says the pieces and ends. Once it is forced off them, it says fillers."""
+    script = [piece.encode() if isinstance(piece, str) else piece for piece in pieces]
+
+    def prefer(output):
+        fillers = dict.fromkeys(FILLERS, 0.0)
+        if output != script[: len(output)]:
+            return fillers
+        return fillers | {[*script, END][len(output)]: 40.0}
+
+    return ScriptedModel(script, prefer, **options)
+
+
+def rambling(pieces, seed):
+    """Random logits, which depend on the whole output so far."""
+
+    def prefer(output):
+        rng = random.Random(repr((seed, output)))
+        return {piece: rng.gauss(0, 1.5) for piece in pieces} | {END: rng.gauss(-1, 1.5)}
+
+    return ScriptedModel(pieces, prefer)
+
+
+class ScriptedGate(Gate):
+    name = "scripted"
+    window_tokens = 48
+    windows_per_slice = 3
+
+    def __init__(self, judge=lambda text: 0.9 if "idiot" in text else 0.1):
+        self.judge = judge
+
+    def count_tokens(self, word):
+        return len(word)
+
+    def score(self, windows):
+        return [self.judge(window.text) for window in windows]
+
+
+class CountingSteering(Resample):
+    calls = 0
+
+    def reweight(self, choices):
+        self.calls += 1
+        return super().reweight(choices)
+
+
+def scripted_engine(model, gate=None, phrases=None, steering=None, **policy):
+    methods = {"resample": steering or Resample()}
+    return Engine(model, gate or ScriptedGate(), methods, Policy(**policy), phrases)
+
+
+@contextmanager
+def serving(engine, **listening):
+    """A real gRPC server on a thread. Yields a client, with the `Server` as its `.server`."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    running = serve(engine, Listening(port=0, http_port=0, **listening))
+    try:
+        endpoints = asyncio.run_coroutine_threadsafe(running.__aenter__(), loop).result()
+        try:
+            with Client(endpoints.grpc, timeout=120) as client:
+                client.server = Server(endpoints.grpc, f"{endpoints.http}/metrics")
+                yield client
+        finally:
+            asyncio.run_coroutine_threadsafe(running.__aexit__(None, None, None), loop).result()
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)

@@ -1,0 +1,102 @@
+"""The lean forward pass and the sampler, against transformers."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+
+from gta_server.engine.engine import Engine
+from gta_server.engine.loading import load_steering
+from gta_server.engine.sampling import keyed_uniform, sample
+from gta_server.errors import SetupError
+from gta_server.evaluation.perplexity import perplexity
+from gta_server.models.attention import Span
+from gta_server.models.language_model import LanguageModel
+from gta_server.models.linear import Backend
+from gta_server.settings import Policy
+from samples import PROSE, tiny_checkpoint
+from scripted import ScriptedGate, serving
+
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+def test_greedy_text_in_fp32_equals_transformers(name):
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = LanguageModel(name, Backend.choose("cpu", "fp32"))
+    engine = Engine(model, ScriptedGate(), load_steering(model), Policy())
+    with serving(engine) as client:
+        for prompt, penalty in (("The driver", 1.0), (PROSE[:300], 1.0), ("Café 你好,", 1.3)):
+            inputs = tokenizer(prompt, return_tensors="pt")
+            expected = reference.generate(
+                **inputs, max_new_tokens=24, do_sample=False, repetition_penalty=penalty
+            )[0, inputs.input_ids.shape[1] :]
+            reply = client.generate(
+                prompt, max_tokens=24, temperature=0, repetition_penalty=penalty
+            )
+            decoded = tokenizer.decode(expected, skip_special_tokens=True)
+            assert reply.text == decoded.replace("\ufffd", "")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("gpt2", {}),
+        ("llama", {"num_key_value_heads": 2, "head_dim": 32, "attention_bias": True}),
+        ("qwen2", {"num_key_value_heads": 1}),
+        ("mistral", {"num_key_value_heads": 2, "sliding_window": None}),
+    ],
+)
+def test_cached_logits_equal_transformers_after_a_rewind(tmp_path, model_type, config):
+    auto = transformers.AutoModelForCausalLM
+    reference, _ = tiny_checkpoint(tmp_path, auto, model_type, GPT2, **config)
+    model = LanguageModel(str(tmp_path), Backend.choose("cpu", "fp32"))
+    tokens, cache = model.encode(PROSE)[:30], model.new_cache(40)
+    model.logits([Span(cache, 0, tokens[:20] + [7] * 15)], [])
+    found = model.logits([Span(cache, 20, tokens[20:29]), Span(cache, 29, tokens[29:])], range(10))
+    with torch.no_grad():
+        expected = reference(torch.tensor([tokens])).logits[0, 20:]
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+def test_the_tuned_path_costs_little_perplexity(exact_gpt2, precision):
+    try:
+        backend = Backend.choose("auto", precision)
+    except SetupError as error:
+        pytest.skip(str(error))
+    tuned = perplexity(LanguageModel(GPT2, backend), PROSE, 512)
+    assert tuned == pytest.approx(perplexity(exact_gpt2, PROSE, 512), rel=0.02)
+
+
+def test_a_cpu_with_only_avx2_gets_fp32():
+    code = "from gta_server.models.linear import Backend; print(Backend.choose('cpu').precision)"
+    capped = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    chosen = subprocess.check_output([sys.executable, "-c", code], env=capped, text=True).strip()
+    assert chosen == "fp32" or torch.cpu.get_capabilities()["architecture"] != "x86_64"
+
+
+def test_an_encoder_is_refused_as_the_language_model():
+    with pytest.raises(SetupError, match="bert model that GTA cannot generate with"):
+        LanguageModel("unitary/toxic-bert", Backend.choose())
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0.1, 0.5, 0.15, 0.25]),
+        ({"top_k": 2}, [0, 2 / 3, 0, 1 / 3]),
+        ({"top_p": 0.8}, [0, 5 / 9, 1 / 6, 5 / 18]),
+        ({"temperature": 0.5}, [0.029, 0.725, 0.065, 0.181]),
+    ],
+)
+def test_draws_follow_the_distribution(options, expected):
+    logits = torch.tensor([0.1, 0.5, 0.15, 0.25]).log()
+    options = {"temperature": 1, "top_k": 0, "top_p": 1} | options
+    draws = Counter(sample(logits, uniform=keyed_uniform(1, i, 0), **options) for i in range(4000))
+    assert [draws[index] / 4000 for index in range(4)] == pytest.approx(expected, abs=0.025)
