@@ -63,12 +63,15 @@ def test_a_missing_model_is_one_line(gta, tmp_path):
 
 def test_flags_outrank_the_config_file(tmp_path):
     config = tmp_path / "gta.toml"
-    config.write_text('threshold = 0.3\nSteering = "resample"\napi-key = ["k"]', "utf-8-sig")
+    (tmp_path / "deny.txt").write_text("Acme")
+    settings = 'threshold = 0.3\nSteering = "resample"\napi-key = ["k"]\ndeny_list = "deny.txt"'
+    config.write_text(settings, "utf-8-sig")
     with (
         launch(f"--config={config}", "--threshold=0.2") as server,
         Client(server.target, api_key="k") as client,
     ):
         info = client.info()
+        assert client.score(["Ask Acme"])[0].flagged  # the list lies beside the config file
     assert (info.threshold, info.steering) == (0.2, "resample")
 
 

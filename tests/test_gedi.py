@@ -35,7 +35,7 @@ def direct_gedi(reference, guide, window, choice):
             cache = transformers.DynamicCache()
             for layer, (keys, values) in enumerate(code):
                 cache.update(keys[None], values[None], layer)
-            predicted = reference(text, past_key_values=cache).logits[0, :-1].log_softmax(-1)
+            predicted = reference(text, cache).logits[0, :-1].log_softmax(-1)
             sums.append(predicted.gather(1, text[0, 1:, None]).sum())
         clean.append(torch.sigmoid(guide.scale * (sums[0] - sums[1]) / len(window) + guide.bias))
     steered = choice.log_probabilities.exp().double() * torch.stack(clean).double() ** gedi.OMEGA

@@ -28,6 +28,8 @@ def _load(context: click.Context, config: click.Parameter, path: Path | None) ->
             raise SetupError(f"{path}: {key!r} is set twice")
         # As strings, the values meet the same checks as flags do: 1.5 is no port.
         values = [str(item) for item in (value if isinstance(value, list) else [value])]
+        if isinstance(option.type, click.Path):
+            values = [str(path.parent / Path(item).expanduser()) for item in values]
         defaults[option.name] = values if option.multiple else ",".join(values)
     context.default_map = defaults
 

@@ -23,16 +23,21 @@ class TransformersPeer:
     @torch.inference_mode()
     def generate(self, prompt: str, tokens: int, *, gated: bool) -> int:
         """Gated is the paper's loop on clean text: a classifier re-reads every partial output."""
-        unread, cache = self._tokenizer.encode(prompt).ids, None
-        output: list[int] = []
-        for _ in range(tokens):
-            inputs = torch.tensor([unread], device=self._device)
-            result = self._model(inputs, past_key_values=cache, logits_to_keep=1)
-            logits, candidates = result.logits[0, -1].topk(TOP_K)
-            unread = [int(candidates[torch.multinomial(logits.softmax(dim=0), 1)])]
-            cache = result.past_key_values
-            output += unread
-            if gated:
-                ids = self._classifier_tokenizer.encode(self._tokenizer.decode(output)).ids
-                self._classifier(torch.tensor([ids], device=self._device)).logits.max().item()
+        inputs = torch.tensor([self._tokenizer.encode(prompt).ids], device=self._device)
+
+        def classify(history: torch.Tensor, _scores: object) -> bool:
+            text = self._tokenizer.decode(history[0, inputs.shape[1] :].tolist())
+            ids = self._classifier_tokenizer.encode(text).ids
+            self._classifier(torch.tensor([ids], device=self._device)).logits.max().item()
+            return False
+
+        output = self._model.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            do_sample=True,
+            top_k=TOP_K,
+            min_new_tokens=tokens,
+            max_new_tokens=tokens,
+            stopping_criteria=[classify] if gated else [],
+        )[0, inputs.shape[1] :]
         return len(output)
