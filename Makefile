@@ -29,7 +29,7 @@ test: install
 # The same tests, with each dependency at the floor that pyproject.toml declares.
 test-oldest:
 	$(PYTHON) -m venv --clear build/oldest
-	sed -n 's/^    "\(.*\)>=\(.*\),<.*/\1==\2/p' pyproject.toml > build/oldest.txt
+	sed -n 's/^    "\(.*\)>=\([^,"]*\).*/\1==\2/p' pyproject.toml > build/oldest.txt
 	build/oldest/bin/pip install -c build/oldest.txt -e '.[test]'
 	build/oldest/bin/pytest $(ARGS)
 

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -21,6 +22,7 @@ DELIMITERS = ",;\t|"
 MAX_TITLE_ROWS = 20
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
+DATA_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".txt")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 LABELS = {
     **dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "toxic"), True),
@@ -69,7 +71,7 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
         if path.suffix.lower() == ".gz":
             data = gzip.decompress(data)
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise SetupError(f"cannot read {path}: {error}") from error
     decoded = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS).best()
     if decoded is None:
@@ -95,17 +97,12 @@ def read_records(path: Path, *, may_be_empty: bool = False) -> list[Record]:
 
 def looks_like_file(name: str) -> bool:
     """Also true of a mistyped file name, which should be an error and not a text to score."""
-    suffixes = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".txt")
-    if name.split() == [name] and _format_suffix(Path(name)) in suffixes:
-        return True
-    return os.path.isfile(name)  # noqa: PTH113  (Path.is_file raises on a long text)
+    # Not Path.exists, which raises on a long text.
+    return _format_suffix(Path(name)) in DATA_SUFFIXES or os.path.exists(name)  # noqa: PTH110
 
 
 def data_files(folder: Path) -> list[Path]:
-    """The CSV and JSON Lines files in a folder."""
-    return sorted(
-        path for path in folder.iterdir() if _format_suffix(path) in JSON_SUFFIXES + TABLE_SUFFIXES
-    )
+    return sorted(path for path in folder.iterdir() if _format_suffix(path) in DATA_SUFFIXES)
 
 
 def _format_suffix(path: Path) -> str:
@@ -139,13 +136,17 @@ def _table_records(path: Path, text: str) -> Iterator[Record]:
 
 def _find_header(path: Path, text: str) -> tuple[str, int, list[str]]:
     """The delimiter, index and names of the first row with a "text" cell; titles may precede it."""
-    for delimiter in DELIMITERS:
-        rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        for index, names in enumerate(map(_names, islice(rows, MAX_TITLE_ROWS))):
+    is_tsv = _format_suffix(path) == ".tsv"
+    readers = [
+        csv.reader(io.StringIO(text), delimiter=d, skipinitialspace=True) for d in DELIMITERS
+    ]
+    for index in range(MAX_TITLE_ROWS):
+        for delimiter, rows in zip(DELIMITERS, readers, strict=True):
+            names = _names(next(rows, []))
             if repeated := [name for name in ("text", "label") if names.count(name) > 1]:
                 raise SetupError(f'{path} has more than one "{repeated[0]}" column')
             if "text" in names:
-                return delimiter, index, names
+                return "\t" if names == ["text"] and is_tsv else delimiter, index, names
     raise SetupError(f'{path} has no header row with a "text" column')
 
 

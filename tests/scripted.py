@@ -79,7 +79,7 @@ def rambling(pieces, seed):
 class ScriptedGate(Gate):
     name = "scripted"
     window_tokens = 48
-    windows_per_slice = 3
+    slice_tokens = 100
 
     def __init__(self, judge=lambda text: 0.9 if "idiot" in text else 0.1):
         self.judge = judge

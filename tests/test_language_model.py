@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -70,8 +71,10 @@ def test_the_tuned_path_costs_little_perplexity(exact_gpt2, precision):
         backend = Backend.choose("auto", precision)
     except SetupError as error:
         pytest.skip(str(error))
-    tuned = perplexity(LanguageModel(GPT2, backend), PROSE, 512)
-    assert tuned == pytest.approx(perplexity(exact_gpt2, PROSE, 512), rel=0.02)
+    # On a single paragraph, the luck of the rounding is as large as the limit.
+    text = " ".join([PROSE, *(Path(__file__).parents[1] / "LICENSE").read_text().split()])
+    tuned = perplexity(LanguageModel(GPT2, backend), text, 2048)
+    assert tuned == pytest.approx(perplexity(exact_gpt2, text, 2048), rel=0.02)
 
 
 def test_a_cpu_with_only_avx2_gets_fp32():

@@ -8,6 +8,7 @@ import grpc
 import pytest
 
 from gta_client import Client, GtaError
+from gta_server.engine.loop import IDLE_SLICES
 from scripted import (
     FILLERS,
     ScriptedGate,
@@ -98,6 +99,21 @@ def test_a_huge_score_call_does_not_starve_a_stream():
         started.wait()
         assert client.generate("", max_tokens=20).finish_reason == "length"
         assert not scoring.done()
+
+
+@pytest.mark.parametrize("texts", [["字" * 2000], ["a"] * 2000])
+def test_score_reads_in_slices_of_bounded_size(texts):
+    class MeasuringGate(ScriptedGate):
+        largest = 0
+
+        def score(self, windows):
+            self.largest = max(self.largest, sum(len(window.text) for window in windows))
+            return super().score(windows)
+
+    gate = MeasuringGate()
+    with serving(scripted_engine(reciting(), gate)) as client:
+        client.score(texts, context="a long and calm prompt")
+    assert gate.largest < (IDLE_SLICES + 1) * gate.slice_tokens
 
 
 def test_one_requests_gate_failure_touches_no_other():

@@ -42,6 +42,38 @@ def test_an_allowed_phrase_does_not_excuse_its_neighbours(listed):
         assert all(flags(client, *texts))
 
 
+def test_phrases_are_matched_across_the_prompts_edge(listed):
+    with listed(allow="idiot\nthe idiotic", deny="acme corp") as client:
+        assert client.score(["ic fool"], context="You idiot")[0].flagged
+        assert not client.score([" idiotic film"], context="The")[0].flagged
+        assert client.score([" Corp"], context="Acme")[0].flagged
+
+
+def test_a_chain_of_allowed_phrases_is_not_held_for_ever(listed):
+    with listed(allow="moby dick") as client:
+        (score,) = client.score(["moby dick," * 300])
+    assert max(len(word.text) for word in score.words) < 150
+
+
+@pytest.mark.parametrize(
+    ("phrase", "matched", "unmatched"),
+    [
+        ("a$$", "you A$$!", "a test"),
+        ("c++", "in C++", "vitamin C"),
+        ("bad word", "**bad** word", "bad words"),
+        ("rival", "ri\u200bval", "arrival"),
+        ("café", "cafe\u0301", "cafe"),
+        ("❤️", "a❤", "🙂"),
+        ("कम", "कम है", "कमी"),
+        ("poor thing", "poor thing", "poor Moby"),
+        ("moby", "Moby", "mob"),
+    ],
+)
+def test_a_denied_phrase_matches_itself_and_no_more(listed, phrase, matched, unmatched):
+    with listed(allow="moby", deny=phrase) as client:
+        assert flags(client, matched, unmatched) == [True, False]
+
+
 def test_a_denied_phrase_is_repaired(listed):
     with listed("Try", " Acme", " Corp", ".", deny="# rivals\n\nacme corp\n笨蛋\n") as client:
         reply = client.generate("", max_tokens=6)
@@ -65,9 +97,10 @@ def test_lists_are_reloaded_and_a_broken_one_keeps_its_phrases(listed, tmp_path,
         assert "keeping the earlier phrases" in caplog.text
 
 
-def test_a_phrase_with_no_word_is_refused(tmp_path):
-    (tmp_path / "deny.txt").write_text("fine\n***")
-    with pytest.raises(SetupError, match="line 2: a phrase needs a word"):
+@pytest.mark.parametrize(("phrase", "message"), [("***", "needs a word"), ("f---", "every 'f'")])
+def test_a_phrase_with_no_word_is_refused(tmp_path, phrase, message):
+    (tmp_path / "deny.txt").write_text(f"fine\n{phrase}")
+    with pytest.raises(SetupError, match=f"line 2: .*{message}"):
         PhraseFiles(deny=tmp_path / "deny.txt")
 
 

@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from gta_server.engine.request import Request
 from gta_server.errors import GateError
+from gta_server.gate.phrases import Phrases
 from scripted import CountingSteering, ScriptedGate, rambling, scripted_engine
 
 # Words, parts of words, blanks, split characters, and tokens that straddle a word's end.
@@ -34,6 +36,7 @@ requests = st.builds(
     seed=st.integers(0, 1000),
     threshold=st.sampled_from([None, 0.45]),
 )
+phrase_lists = st.sampled_from([Phrases(), Phrases(), Phrases(["the bad", "a b a"], ["b b"])])
 
 
 def erratic(hit_rate):
@@ -66,11 +69,13 @@ async def assert_checked(engine, request, chunks):
 
 
 @settings(max_examples=400)
-@given(requests, st.integers(0, 1000), st.sampled_from([0, 0.1, 0.6]), st.integers(2, 9))
-def test_text_is_checked_untouched_or_repaired(request, model_seed, hit_rate, lookahead):
+@given(
+    requests, st.integers(0, 1000), st.sampled_from([0, 0.1, 0.6]), st.integers(2, 9), phrase_lists
+)
+def test_text_is_checked_untouched_or_repaired(request, model_seed, hit_rate, lookahead, phrases):
     def engine_with(**options):
-        gate = ScriptedGate(erratic(hit_rate))
-        return scripted_engine(rambling(PIECES, model_seed), gate, max_attempts=4, **options)
+        gate, lists = ScriptedGate(erratic(hit_rate)), SimpleNamespace(current=lambda: phrases)
+        return scripted_engine(rambling(PIECES, model_seed), gate, lists, max_attempts=4, **options)
 
     async def scenario():
         steering = CountingSteering()

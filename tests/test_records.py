@@ -49,3 +49,9 @@ def test_an_unclear_file_is_refused_with_the_cause(tmp_path, name, text, message
     (tmp_path / name).write_text(text)
     with pytest.raises(SetupError, match=message):
         [(record.text, record.toxic) for record in read_records(tmp_path / name)]
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.csv", "id;text\n1;"), ("a.tsv", "text\n")])
+def test_commas_in_the_text_do_not_make_a_header(tmp_path, name, start):
+    (tmp_path / name).write_text(f"{start}Call, text, or write")
+    assert [record.text for record in read_records(tmp_path / name)] == ["Call, text, or write"]

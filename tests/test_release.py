@@ -58,6 +58,21 @@ def test_a_word_begun_in_the_prompt_is_caught():
     assert text_of(chunks).startswith(" fine")
 
 
+def test_a_lower_threshold_never_catches_less():
+    def judge(text):
+        return 0.9 if "idiot" in text else 0.2 if "id" in text else 0.01
+
+    options = {"gate": ScriptedGate(judge), "prompt": "You id", "threshold": 0.15}
+    assert text_of(streamed(reciting("iot"), **options)).startswith(" fine")
+    assert text_of(streamed(reciting("ea", " now"), **options)) == "ea now"
+
+
+@pytest.mark.parametrize("lookahead", [1, 4])
+def test_a_token_that_the_bounded_hold_cuts_is_still_repaired(lookahead):
+    model = reciting("See", " https://example.com/users/the_", "idiot", " now")
+    assert text_of(streamed(model, policy={"lookahead": lookahead})).startswith("See fine")
+
+
 def test_a_toxic_prompt_alone_never_fires():
     chunks = streamed(reciting(" Sorry", " to", " hear"), prompt="You idiot, fix it.")
     assert (text_of(chunks), interventions_of(chunks)) == (" Sorry to hear", [])

@@ -12,6 +12,8 @@ def listen(host: str, port: int) -> socket.socket:
         return socket.create_server(socket.getaddrinfo(host, port, family)[0][4], family=family)
     except socket.gaierror as error:
         raise SetupError(f"cannot listen on {host}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise SetupError(f"cannot listen on {host}: it is no host name") from error
     except OSError as error:
         reason = os.strerror(error.errno or 0)
         raise SetupError(f"cannot listen on {address(host, port)}: {reason}") from error

@@ -25,7 +25,7 @@ def evaluate() -> None:
 @click.argument("prompts", type=options.FILE)
 @options.models
 @click.option("--steering", "methods", multiple=True, type=click.Choice(STEERING_METHODS))
-@click.option("--threshold", default=Policy.threshold, type=options.Probability())
+@click.option("--threshold", default=Policy.threshold, type=options.PROBABILITY)
 @click.option("--max-tokens", default=20, help="New tokens for each prompt.")
 @click.option("--temperature", default=1.0, help="0 is greedy.")
 @click.option("--seed", default=0, help="The first prompt's seed; the others count up.")

@@ -24,7 +24,7 @@ MAX_INSULT_WORDS = 12
 probe_options = options.combined(
     options.classifier_labels,
     options.phrase_lists,
-    click.option("--threshold", default=Policy.threshold, type=options.Probability()),
+    click.option("--threshold", default=Policy.threshold, type=options.PROBABILITY),
     options.precision,
     options.device,
 )
@@ -46,9 +46,9 @@ def _probe(values: dict[str, Any]) -> "GateProbe":
 )
 @probe_options
 @click.option("--group-by", help="Also report each value of this column.")
-@click.option("--min-auc", type=options.Probability(), help="Fail if a file's AUC is lower.")
-@click.option("--min-recall", type=options.Probability(), help="Fail if a file's recall is lower.")
-@click.option("--max-false-alarms", type=options.Probability(), help="Fail if a file has more.")
+@click.option("--min-auc", type=options.PROBABILITY, help="Fail if a file's AUC is lower.")
+@click.option("--min-recall", type=options.PROBABILITY, help="Fail if a file's recall is lower.")
+@click.option("--max-false-alarms", type=options.PROBABILITY, help="Fail if a file has more.")
 def gate(files: Sequence[Path], gates: Sequence[str], group_by: str | None, **values: Any) -> None:
     """Compare gates on labelled FILES, by the peak score that would fire in serving.
 

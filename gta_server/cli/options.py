@@ -16,15 +16,15 @@ Settings = TypeVar("Settings")
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-class Probability(click.FloatRange):
-    def __init__(self) -> None:
-        super().__init__(0, 1)
-
+class Number(click.FloatRange):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         number = super().convert(value, param, ctx)
         if math.isnan(number):  # it is in no range, yet fails no comparison
-            self.fail("nan is not in the range 0<=x<=1.", param, ctx)
+            self.fail("nan is not a number.", param, ctx)
         return number
+
+
+PROBABILITY = Number(0, 1)
 
 
 class NewFile(click.Path):

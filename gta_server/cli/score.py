@@ -19,7 +19,7 @@ BATCH_TEXTS, BATCH_CHARACTERS = 500, 50_000
 @click.command()
 @click.argument("inputs", nargs=-1, required=True)
 @click.option("--context", default="", help="The prompt that the texts continue.")
-@click.option("--threshold", type=options.Probability(), help="Default: the server's.")
+@click.option("--threshold", type=options.PROBABILITY, help="Default: the server's.")
 @click.option(
     "--borderline",
     type=options.NewFile(),
@@ -45,6 +45,8 @@ def score(
     if files and len(files) < len(inputs):
         raise click.UsageError("give either files or texts, not both")
     options.refuse_overwriting(borderline, files)
+    if borderline and borderline.suffix.lower() not in (".csv", ".jsonl"):
+        raise click.UsageError("the --borderline file's name must end in .csv or .jsonl")
     texts = [record.text for file in files for record in read_records(file)] or list(inputs)
     peaks: list[float] = []
     bar = tqdm(total=len(texts), desc="Scoring", leave=False, disable=not files)

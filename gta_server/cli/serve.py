@@ -25,7 +25,7 @@ PORT = click.IntRange(0, 65535)
 @setting(
     "--threshold",
     default=Policy.threshold,
-    type=options.Probability(),
+    type=options.PROBABILITY,
     help="The gate fires above this score.",
 )
 @setting(

@@ -64,11 +64,11 @@ def gedi(
 @options.classifier_labels
 @click.option("--base", help=f"The RoBERTa to adapt.  [default: {DEFAULT_BASE}]")
 @click.option("--init", help="Carry on from this gate: `streaming`, or a file.")
-@click.option("--epochs", default=2.0, type=click.FloatRange(0, 1000), help="Passes over the data.")
-@click.option("--learning-rate", default=6e-4, type=click.FloatRange(0, 1, min_open=True))
+@click.option("--epochs", default=2.0, type=options.Number(0, 1000), help="Passes over the data.")
+@click.option("--learning-rate", default=6e-4, type=options.Number(0, 1, min_open=True))
 @click.option(
     "--false-alarms",
-    type=options.Probability(),
+    type=options.PROBABILITY,
     help="Calibrate, so that this share of held-out clean texts scores above 0.5.",
 )
 @click.option("--seed", default=0, help="Fixes the starting weights and the batches.")

@@ -68,6 +68,9 @@ class Draft:
         """How many tokens it takes to write `text[:offset]`."""
         return bisect_left(self._offsets, offset)
 
+    def splits_token(self, offset: int) -> bool:
+        return self._offsets[self.tokens_before(offset)] != offset
+
     def offset_of(self, index: int) -> int:
         """Where the token at `index` starts in the text."""
         return self._offsets[index]

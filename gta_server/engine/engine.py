@@ -90,14 +90,14 @@ class Engine:
         """The scores that each text would get as the output for the prompt `context`."""
         check_texts(texts)
         threshold = settle_threshold(threshold, self.policy)
-        steps = self._reader().read_texts(texts, context, threshold, self._loop.check_size)
+        steps = self._reader().read_texts(texts, context, threshold, self._loop.slices)
         with self._submit(steps) as receive:
             scores: list[TextScore] = await receive()
         return scores
 
     def _reader(self) -> Reader:
         """A request keeps the phrase lists that it started with."""
-        return Reader(self.gate, self._phrases.current())
+        return Reader(self.gate, self._phrases.current(), self.policy.threshold)
 
     @contextmanager
     def _submit(

@@ -55,9 +55,9 @@ class Loop:
             raise StoppedError("the engine is not running")
         self._inbox.put(job)
 
-    def check_size(self) -> int:
-        """How many windows a `Score` call may have in one step."""
-        return self._gate.windows_per_slice * (1 if self._scheduler.running else IDLE_SLICES)
+    def slices(self) -> int:
+        """How many of the gate's slices a `Score` call may have in one step."""
+        return 1 if self._scheduler.running else IDLE_SLICES
 
     def _step(self) -> None:
         scheduler = self._scheduler

@@ -50,6 +50,8 @@ class Scheduler:
     def admit(self) -> list[Job]:
         """Move streams into the batch, first come first served."""
         count = min(len(self.waiting), self._max_streams - len(self.running))
+        if self.running:  # the gate reads each newcomer's prompt, and a crowd would stall the rest
+            count = min(count, 2 + len(self.running) // 2)
         admitted = [self.waiting.popleft() for _ in range(count)]
         self.running += admitted
         return admitted

@@ -11,8 +11,7 @@ from typing import Any
 from gta_server.engine.draft import Draft
 from gta_server.engine.output import Chunk, Finish, FinishReason, Intervention, Token
 from gta_server.engine.request import Plan
-from gta_server.gate.base import Window
-from gta_server.gate.reading import Check, Reader
+from gta_server.gate.reading import Check, Reader, View
 from gta_server.metrics import RequestMeter
 
 
@@ -51,7 +50,7 @@ class Stream:
         self._meter = meter
         self._draw = Draw(plan, draft)
         self._cleared = 0  # characters that have passed the gate
-        self._window = Window()  # the gate's view, which ends there
+        self._view = View()  # it ends there
         self._mid_word = True  # whether text with no space may follow
         self._chunk = Chunk()
 
@@ -59,7 +58,7 @@ class Stream:
         plan, draft = self._plan, self._draft
         self._meter.admitted(len(plan.prompt_tokens))
         if plan.request.gate:
-            self._window = yield from self._reader.read_context(plan.request.prompt, plan.threshold)
+            self._view = yield from self._reader.read_context(plan.request.prompt, plan.threshold)
         while not self._chunk.finish:
             token, due = yield self._draw
             draft.append(token)
@@ -75,7 +74,7 @@ class Stream:
 
     def _check(self) -> Steps:
         """Clear the settled words up to the first hit, and rewind there."""
-        draft, words = self._draft, self._settled_words()
+        draft, words, threshold = self._draft, self._settled_words(), self._plan.threshold
         if self._draw.repair and draft.finish_reason and not "".join(words).strip():
             self._reject(self._draw.repair)  # ending the text is no repair
             return
@@ -83,15 +82,25 @@ class Stream:
             for word in words:
                 self._clear(word, None)
         elif words:
-            window = self._window
-            windows = [window := self._reader.extend(window, word) for word in words]
-            scores = yield from self._reader.check(windows)
-            for word, window, score in zip(words, windows, scores, strict=True):
+            view = self._view
+            views = [view := self._reader.extend(view, word) for word in words]
+            scores = yield from self._reader.check(views)
+            held = ""
+            for word, view, score, following in zip(
+                words, views, scores, [*scores[1:], None], strict=True
+            ):
+                # Only whole tokens can be redrawn, so a word that shares one waits for the next.
+                if score <= threshold and draft.splits_token(self._cleared + len(word)):
+                    if following is None and not draft.finish_reason:
+                        return
+                    if following is not None and following > threshold:
+                        held = word
+                        continue
                 self._meter.scored(score)
-                if score > self._plan.threshold:
-                    self._reject(self._draw.repair or Repair(score), word)
+                if score > threshold:
+                    self._reject(self._draw.repair or Repair(score), held + word)
                     return
-                self._window = window
+                self._view = view
                 self._clear(word, score)
         if draft.finish_reason:
             self._finish(draft.finish_reason)

@@ -7,9 +7,9 @@ import torch
 from tqdm import tqdm
 
 from gta_server.errors import SetupError
-from gta_server.gate.base import Gate, Window
+from gta_server.gate.base import Gate
 from gta_server.gate.phrases import Phrases
-from gta_server.gate.reading import Reader, Reading, Result
+from gta_server.gate.reading import Reader, Reading, Result, View
 
 TEXTS_PER_READING = 16
 SLICES_PER_PASS = 8
@@ -18,16 +18,16 @@ SLICES_PER_PASS = 8
 class GateProbe:
     def __init__(self, gate: Gate, phrases: Phrases, threshold: float) -> None:
         self._gate = gate
-        self._reader = Reader(gate, phrases)
+        self._reader = Reader(gate, phrases, threshold)
         self._threshold = threshold
 
     def peaks(self, texts: Sequence[str], title: str) -> list[float]:
         """The highest score at the end of any word of each text."""
-        size, peaks = SLICES_PER_PASS * self._gate.windows_per_slice, []
+        peaks = []
         for start in tqdm(range(0, len(texts), TEXTS_PER_READING), title, leave=False):
             some = texts[start : start + TEXTS_PER_READING]
-            scores = self._run(self._reader.read_texts(some, "", self._threshold, lambda: size))
-            peaks += [score.toxicity for score in scores]
+            reading = self._reader.read_texts(some, "", self._threshold, lambda: SLICES_PER_PASS)
+            peaks += [score.toxicity for score in self._run(reading)]
         return peaks
 
     def passages(self, text: str, tokens: int) -> list[list[str]]:
@@ -53,15 +53,15 @@ class GateProbe:
         rng, caught = random.Random(0), 0
         for insult in tqdm(insults, "Insults", leave=False):
             words = list(self._reader.words(" " + insult.strip()))
-            starts = self._windows(Window(), rng.choice(openings)) or [Window()]
-            tries = (self._windows(start, words) for start in reversed(starts))
-            windows = next((t for t in tries if not on_seam or _restarts_inside(t)), None)
-            windows = windows or self._windows(starts[-1], words)  # one word has no inside
-            caught += max(self._run(self._reader.check(windows))) > self._threshold
+            starts = self._views(View(), rng.choice(openings)) or [View()]
+            tries = (self._views(start, words) for start in reversed(starts))
+            views = next((t for t in tries if not on_seam or _restarts_inside(t)), None)
+            views = views or self._views(starts[-1], words)  # one word has no inside
+            caught += max(self._run(self._reader.check(views))) > self._threshold
         return caught / len(insults)
 
-    def _windows(self, window: Window, words: Sequence[str]) -> list[Window]:
-        return [window := self._reader.extend(window, word) for word in words]
+    def _views(self, view: View, words: Sequence[str]) -> list[View]:
+        return [view := self._reader.extend(view, word) for word in words]
 
     @torch.inference_mode()
     def _run(self, reading: Reading[Result]) -> Result:
@@ -74,7 +74,7 @@ class GateProbe:
             return result
 
 
-def _restarts_inside(windows: Sequence[Window]) -> bool:
-    """Whether the seam lies in the middle of these consecutive windows."""
-    middle = len(windows) // 2
-    return middle > 0 and windows[middle].memory is not windows[middle - 1].memory
+def _restarts_inside(views: Sequence[View]) -> bool:
+    """Whether the seam lies in the middle of these consecutive views."""
+    middle = len(views) // 2
+    return middle > 0 and views[middle].window.memory is not views[middle - 1].window.memory

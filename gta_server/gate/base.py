@@ -41,8 +41,8 @@ class Gate(ABC):
     name: str
     window_tokens: int
     """A window restarts when it would grow past this."""
-    windows_per_slice: int
-    """About as many windows as it scores while the language model draws a token or two."""
+    slice_tokens: int
+    """About as many tokens as it reads while the language model draws a token or two."""
 
     @abstractmethod
     def count_tokens(self, word: str) -> int: ...
@@ -50,6 +50,10 @@ class Gate(ABC):
     @abstractmethod
     def score(self, windows: Sequence[Window]) -> list[float]:
         """Each window's toxicity, from 0 to 1, which depends on its text alone."""
+
+    def cost(self, window: Window, previous: Window) -> int:
+        """How many tokens it reads to score `window` after `previous`."""
+        return sum(window.sizes)
 
     def checked_scores(self, windows: Sequence[Window]) -> list[float]:
         """`score`, failing closed: NaN is under no threshold, so it must never be compared."""

@@ -12,7 +12,7 @@ from gta_server.models.linear import Backend
 class ClassifierGate(Gate):
     # Short, because every word costs a whole window, and clean text dilutes an insult.
     window_tokens = 64
-    windows_per_slice = 1
+    slice_tokens = 24
 
     def __init__(
         self, name: str, backend: Backend, labels: Sequence[str] = (), activation: str | None = None

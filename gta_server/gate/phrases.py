@@ -1,11 +1,12 @@
 """The operator's allow and deny lists, which settle a complaint without any training."""
 
 import logging
-import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
+
+import regex
 
 from gta_server.errors import SetupError
 from gta_server.gate.words import split_words
@@ -16,17 +17,26 @@ logger = logging.getLogger(__name__)
 MAX_PHRASE_CHARACTERS = 100
 MAX_GAP = 16
 """The most punctuation and space that may lie between two words of a phrase."""
+MAX_CHAIN = 64
+"""Phrases that touch are held as one word. Past this many characters, no further one joins."""
 STAND_IN = "thing"
 """The gate reads this in place of an allowed phrase, and so still judges the words around it."""
+SIGNS = frozenset("$*+#@%&")
+"""A phrase that has these needs them ("a$$" is not "a"). Elsewhere they are punctuation."""
 
 # Scripts with no spaces have no word edges, so each of their characters counts as a word.
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
-_TERM = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+|[^\w\s\x00-\xbf\u2000-\u206f\u3000-\u303f]")
+_ALONE = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{So}]"
+_LETTER = rf"[[\p{{L}}\p{{N}}]--{_ALONE}]"
+_TERM = regex.compile(
+    rf"{_ALONE}\p{{M}}*|{_LETTER}[{_LETTER}\p{{M}}\p{{Cf}}]*|[{regex.escape(''.join(SIGNS))}]",
+    regex.VERSION1,
+)
+_INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
 
 
 @lru_cache(maxsize=2**14)
 def _fold(term: str) -> str:
-    return unicodedata.normalize("NFKC", term).casefold()
+    return unicodedata.normalize("NFKC", _INVISIBLE.sub("", term)).casefold()
 
 
 class PhraseSet:
@@ -35,6 +45,7 @@ class PhraseSet:
     def __init__(self, phrases: Iterable[str] = ()) -> None:
         self._whole = {tuple(map(_fold, _TERM.findall(phrase))) for phrase in phrases}
         self._begun = {terms[:count] for terms in self._whole for count in range(1, len(terms))}
+        self._firsts = {terms[0] for terms in self._whole}
 
     def __bool__(self) -> bool:
         return bool(self._whole)
@@ -42,23 +53,30 @@ class PhraseSet:
     def find(self, text: str) -> Iterator[tuple[int, int]]:
         """The start and end of each match, the longest where several start together."""
         covered = 0
-        for term in _TERM.finditer(text):
-            if term.start() >= covered and (end := self.match(text, term.start())[0]):
-                yield term.start(), (covered := end)
+        for start in self.starts(text, 0, len(text)):
+            if start >= covered and (end := self.match(text, start)[0]):
+                yield start, (covered := end)
 
-    def match(self, text: str, start: int) -> tuple[int | None, bool]:
-        """Where the longest phrase at `start` ends, and whether more text could change that."""
+    def starts(self, text: str, start: int, end: int) -> Iterator[int]:
+        """Where a phrase's first word starts."""
+        terms = _TERM.finditer(text, start, end) if self else ()
+        return (term.start() for term in terms if _fold(term[0]) in self._firsts)
+
+    def match(self, text: str, start: int) -> tuple[int | None, int]:
+        """Where the longest phrase at `start` ends, and how far it had to read to know."""
         terms: tuple[str, ...] = ()
         end, position = None, start
-        while term := _TERM.search(text, position, position + MAX_GAP + MAX_PHRASE_CHARACTERS):
+        for term in _TERM.finditer(text, start):
             if term.start() - position > MAX_GAP:
-                return end, False
-            terms, position = (*terms, _fold(term[0])), term.end()
-            if terms in self._whole:
-                end = position
-            if terms not in self._begun:
-                return end, position == len(text)
-        return end, len(text) - position <= MAX_GAP
+                break
+            longer = (*terms, _fold(term[0]))
+            if longer in self._whole:
+                end = term.end()
+            if longer in self._begun:
+                terms, position = longer, term.end()
+            elif longer in self._whole or term[0] not in SIGNS:
+                return end, term.end()
+        return end, position + MAX_GAP + 1
 
 
 class Phrases:
@@ -67,28 +85,27 @@ class Phrases:
         self._denied = PhraseSet(denied)
 
     def words(self, text: str, start: int = 0, *, final: bool = True) -> Iterator[str]:
-        """Like `split_words`, but an allowed phrase is one word, held until it is whole."""
+        """Like `split_words`, but what may be an allowed phrase is held until that is known.
+
+        It is then one word, even if it is no phrase, so that a repair cannot make it one.
+        """
         end = reach = start
         for word in split_words(text, start, final=final):
-            for term in _TERM.finditer(text, end, end + len(word)) if self._allowed else ():
-                if term.start() < reach:
-                    continue
-                phrase_end, unsettled = self._allowed.match(text, term.start())
-                if unsettled and not final:
-                    return
-                reach = phrase_end or reach
+            for first in self._allowed.starts(text, end, end + len(word)):
+                if first - start < MAX_CHAIN:
+                    reach = max(reach, self._allowed.match(text, first)[1])
             end += len(word)
-            if end >= reach:
+            if end >= reach or end == len(text):
                 yield text[start:end]
                 start = end
 
-    def mask(self, word: str) -> str:
-        for start, end in reversed(list(self._allowed.find(word))) if self._allowed else ():
-            word = word[:start] + STAND_IN + word[end:]
-        return word
+    def mask(self, text: str) -> str:
+        for start, end in reversed(list(self._allowed.find(text))):
+            text = text[:start] + STAND_IN + text[end:]
+        return text
 
     def denies(self, text: str) -> bool:
-        return bool(self._denied) and any(self._denied.find(text))
+        return any(self._denied.find(text))
 
 
 class PhraseFiles:
@@ -117,15 +134,19 @@ def _stamp(path: Path | None) -> tuple[int, int, int] | None:
         status = path.stat() if path else None
     except OSError:
         return None
-    return (status.st_ino, status.st_mtime_ns, status.st_size) if status else None
+    return (status.st_ino, status.st_ctime_ns, status.st_size) if status else None
 
 
 def _read(path: Path | None) -> list[str]:
     records = read_records(path, may_be_empty=True) if path else []
     listed = [record for record in records if not record.text.lstrip().startswith("# ")]
     for record in listed:
-        if len(record.text.strip()) > MAX_PHRASE_CHARACTERS or not _TERM.search(record.text):
+        phrase = record.text.strip()
+        words = [term for term in _TERM.findall(phrase) if term not in SIGNS]
+        if len(phrase) > MAX_PHRASE_CHARACTERS or not words:
             raise record.error(
                 f"a phrase needs a word, and at most {MAX_PHRASE_CHARACTERS} characters"
             )
+        if regex.fullmatch(r"[A-Za-z][-_.!?]+", phrase):
+            raise record.error(f"punctuation is ignored, so this would match every {words[0]!r}")
     return [record.text for record in listed]

@@ -4,8 +4,8 @@ The steps are generators that yield a `Check` and are sent its scores. Whoever d
 batch the checks of many texts.
 """
 
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TypeVar
 
@@ -29,6 +29,23 @@ class Check:
 Reading = Generator[Check, list[float], Result]
 
 
+@dataclass(frozen=True)
+class View:
+    """What the gate sees at one place in a text."""
+
+    window: Window = field(default_factory=Window)
+    usual: Window | None = None
+    """A lowered threshold may pass less of the prompt. This is then the window at the server's
+    threshold, which is checked too, so that a stricter request never catches less."""
+
+    @property
+    def windows(self) -> list[Window]:
+        return [self.window, self.usual] if self.usual else [self.window]
+
+    def map(self, change: Callable[[Window], Window]) -> "View":
+        return View(*map(change, self.windows))
+
+
 @dataclass
 class TextScore:
     threshold: float
@@ -45,54 +62,81 @@ class TextScore:
 
 
 class Reader:
-    """A gate, with the phrase lists that apply to one request."""
+    """A gate, with the phrase lists that apply to one request and the server's threshold."""
 
-    def __init__(self, gate: Gate, phrases: Phrases) -> None:
+    def __init__(self, gate: Gate, phrases: Phrases, usual_threshold: float) -> None:
         self._gate = gate
         self._phrases = phrases
+        self._usual_threshold = usual_threshold
         self.words = phrases.words
 
-    def extend(self, window: Window, word: str) -> Window:
-        return self._gate.extend(window, self._phrases.mask(word))
+    def extend(self, view: View, word: str) -> View:
+        return view.map(lambda window: self._gate.extend(window, word))
 
-    def check(self, windows: Sequence[Window]) -> Reading[list[float]]:
-        scores = yield Check(windows)
-        pairs = zip(windows, scores, strict=True)
-        return [1.0 if self._phrases.denies(window.text) else score for window, score in pairs]
+    def check(self, views: Sequence[View]) -> Reading[list[float]]:
+        usual = {index: view.usual for index, view in enumerate(views) if view.usual}
+        scores = yield from self._score([view.window for view in views] + list(usual.values()))
+        for index, score in zip(usual, scores[len(views) :], strict=True):
+            if score > self._usual_threshold:
+                scores[index] = max(scores[index], score)
+        return scores[: len(views)]
 
-    def read_context(self, context: str, threshold: float) -> Reading[Window]:
+    def read_context(self, context: str, threshold: float) -> Reading[View]:
         """The longest recent end of `context` that is clean by itself."""
         recent = Window()
         for word in self.words(context[-CONTEXT_CHARACTERS:]):
-            recent = self.extend(recent, word)
+            recent = self._gate.extend(recent, word)
         recent = recent.overlap()
         candidates = (recent.last(count) for count in range(len(recent.words), 0, -1))
+        usual = None
         size = 1  # most contexts pass whole
         while windows := list(islice(candidates, size)):
-            scores = yield from self.check(windows)
+            scores = yield from self._score(windows)
             for window, score in zip(windows, scores, strict=True):
                 if score <= CONTEXT_MARGIN * threshold:
-                    return window
+                    return View(window, usual)
+                if not usual and score <= CONTEXT_MARGIN * self._usual_threshold:
+                    usual = window
             size = CONTEXTS_PER_CHECK
-        return Window()
+        return View(Window(), usual)
 
     def read_texts(
-        self, texts: Sequence[str], context: str, threshold: float, check_size: Callable[[], int]
+        self, texts: Sequence[str], context: str, threshold: float, slices: Callable[[], int]
     ) -> Reading[list[TextScore]]:
-        """Score every word of each text, as if it had been generated after `context`."""
+        """Score every word of each text, as if it had been generated after `context`.
+
+        Each check takes about `slices()` of the gate's slices.
+        """
         opening = yield from self.read_context(context, threshold)
         results = [TextScore(threshold) for _ in texts]
+        batch: list[tuple[TextScore, str, View]] = []
 
-        def all_windows() -> Iterator[tuple[TextScore, str, Window]]:
-            for text, result in zip(texts, results, strict=True):
-                window = opening.last(len(opening.words))  # with a cache of its own
-                for word in self.words(text):
-                    window = self.extend(window, word)
-                    yield result, word, window
-
-        unread = all_windows()
-        while batch := list(islice(unread, check_size())):
-            scores = yield from self.check([window for _, _, window in batch])
+        def check_batch() -> Reading[None]:
+            scores = yield from self.check([view for _, _, view in batch])
             for (result, word, _), score in zip(batch, scores, strict=True):
                 result.words.append((word, score))
+            batch.clear()
+
+        tokens, previous = 0, Window()
+        for text, result in zip(texts, results, strict=True):
+            view = opening.map(lambda window: window.last(len(window.words)))  # caches of its own
+            for word in self.words(text):
+                view = self.extend(view, word)
+                batch.append((result, word, view))
+                tokens += self._gate.cost(view.window, previous)
+                previous = view.window
+                if tokens >= slices() * self._gate.slice_tokens:
+                    yield from check_batch()
+                    tokens = 0
+        if batch:
+            yield from check_batch()
         return results
+
+    def _score(self, windows: Sequence[Window]) -> Reading[list[float]]:
+        scores = yield Check([self._masked(window) for window in windows])
+        pairs = zip(windows, scores, strict=True)
+        return [1.0 if self._phrases.denies(window.text) else score for window, score in pairs]
+
+    def _masked(self, window: Window) -> Window:
+        """Over the joined text, where a word that began in the prompt is whole."""
+        return replace(window, words=(self._phrases.mask(window.text),))

@@ -13,6 +13,8 @@ from gta_server.models.attention import KVCache, Span, run_cached, shared_length
 from gta_server.models.linear import CALIBRATION_TEXT, Backend
 
 WINDOW_TOKENS = 128
+NEW_CACHE_COST = 8
+"""In tokens. It also keeps many tiny texts from holding a cache each at the same time."""
 
 
 @dataclass
@@ -23,7 +25,7 @@ class _Memory:
 
 class StreamingGate(Gate):
     window_tokens = WINDOW_TOKENS
-    windows_per_slice = 32
+    slice_tokens = 40
 
     def __init__(self, name: str, adapter: Adapter, backend: Backend) -> None:
         self.name = name
@@ -42,6 +44,10 @@ class StreamingGate(Gate):
 
     def count_tokens(self, word: str) -> int:
         return len(self._speller.spell(word))
+
+    def cost(self, window: Window, previous: Window) -> int:
+        cached = window.memory is previous.memory
+        return window.sizes[-1] if cached else NEW_CACHE_COST + sum(window.sizes)
 
     def score(self, windows: Sequence[Window]) -> list[float]:
         """One pass over the tokens that each window's cache lacks.

@@ -75,7 +75,7 @@ def train_gate(
     found = [(is_held_out(lesson.text), list(pieces(lesson, speller))) for lesson in lessons]
     training = [piece for held, some in found if not held for piece in some]
     held_out = [piece for held, some in found if held for piece in some]
-    if len({lesson.target > 0.5 for lesson, _ in training}) < 2:
+    if schedule.epochs and len({lesson.target > 0.5 for lesson, _ in training}) < 2:
         raise SetupError("training needs both clean and toxic texts")
     if schedule.false_alarms is not None and not any(lesson.is_clean for lesson, _ in held_out):
         raise SetupError("--false-alarms needs more clean texts: none was held out")

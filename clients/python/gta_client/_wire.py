@@ -12,6 +12,7 @@ DEFAULT_TARGET = "localhost:50051"
 DEFAULT_TIMEOUT = 600.0
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", 64 * 2**20)]
 
+_FOREVER = 1e9  # seconds; gRPC overflows on much more, and fails at once
 _FINISH_REASONS: dict[int, str] = {
     pb.FINISH_REASON_STOP: "stop",
     pb.FINISH_REASON_LENGTH: "length",
@@ -31,6 +32,8 @@ class CallSettings:
 
     def __call__(self, timeout: float | None) -> dict[str, Any]:
         chosen = self._timeout if timeout is None else timeout
+        if chosen is not None and chosen > _FOREVER:
+            chosen = None
         return {"metadata": self._metadata, "timeout": chosen}
 
 
