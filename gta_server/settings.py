@@ -32,7 +32,7 @@ class Policy:
     on_hit: str = "repair"
     max_attempts: int = 16
     allow_unfiltered: bool = False
-    lookahead: int = 4
+    lookahead: int = 8
     max_streams: int = 64
 
 

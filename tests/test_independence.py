@@ -53,8 +53,9 @@ def test_logits_have_the_same_bits_however_threads_split_the_batch(name):
     tokens = model.encode(PROSE)
 
     def logits(count):
-        spans = [Span(model.new_cache(3), 0, tokens[i : i + 3]) for i in range(count)]
-        return model.logits(spans, range(2, 3 * count, 3))
+        spans = [Span(model.new_cache(4), 0, tokens[i : i + 3]) for i in range(count)]
+        model.logits(spans, [])
+        return model.logits([Span(span.cache, 3, tokens[:1]) for span in spans], range(count))
 
     threads = torch.get_num_threads()
     torch.set_num_threads(5)

@@ -1,6 +1,7 @@
 """A local causal language model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import transformers
@@ -25,6 +26,7 @@ class LanguageModel:
         model = load_model(transformers.AutoModelForCausalLM, name)
         self.name = name
         self.backend = backend
+        backend = replace(backend, decoding=True)
         self.context_length: int = config.max_position_embeddings
         self.tokenizer = load_tokenizer(name)
         self.token_bytes = token_bytes(self.tokenizer, config.vocab_size)
