@@ -116,6 +116,7 @@ def test_interrupted_training_resumes_without_asking_the_teacher_again(
         ([{"text": "no label"}], 'line 1: there is no "label"'),
         ([{"text": "one class", "label": 0}], "both clean and toxic"),
         ([{"text": "short", "label": 1, "spans": [[7, 9]]}], "outside the text"),
+        ([{"text": "mild", "label": 1, "soft_label": "high"}], "from 0 to 1"),
     ],
 )
 def test_unusable_training_data_names_the_cause(train, rows, message):

@@ -166,15 +166,20 @@ def _loss(all_logits: Tensor, rows: list[Row]) -> Tensor:
     length, first, last, target, clean = logits.new_tensor(columns).T[:, :, None]
     word = torch.arange(logits.shape[1], device=logits.device)
     before, after = word < first, (word >= last) & (word < length)
-    candidates = torch.where(clean.bool(), before, (word >= first) & (word <= last))
-    peak = logits.masked_fill(~candidates, -torch.inf).amax(dim=1, keepdim=True)
+    onset = (word >= first) & (word <= last) & (word < length)
 
-    def cross_entropy(x: Tensor, wanted: Tensor) -> Tensor:
+    def cross_entropy(x: Tensor, wanted: Tensor | float) -> Tensor:
         return functional.softplus(x) - wanted * x
 
+    def peak_loss(part: Tensor, wanted: Tensor | float) -> Tensor:
+        peak = logits.masked_fill(~part, -1e4).amax(dim=1, keepdim=True)
+        return (cross_entropy(peak, wanted) * part.any(dim=1, keepdim=True))[:, 0]
+
+    # The words before a span count for half, because people often mark only the worst ones.
+    quiet = peak_loss(before, 0.0) * (0.5 + 0.5 * clean[:, 0])
     per_word = cross_entropy(logits, target * after)
     known = sum((per_word * part).sum(1) / part.sum(1).clamp(min=1) for part in (before, after))
-    return (cross_entropy(peak, target)[:, 0] + 0.5 * known).mean()
+    return (peak_loss(onset, target) + quiet + 0.5 * known).mean()
 
 
 def _peaks(model: Transformer, adapter: Adapter, batches: list[list[Row]]) -> tuple[Tensor, Tensor]:

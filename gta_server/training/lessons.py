@@ -3,6 +3,7 @@
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 from typing import Any
@@ -54,16 +55,16 @@ def labelled_lesson(record: Record) -> Lesson:
     words = tuple(split_words(record.text.strip()))
     if not record.toxic:
         return Lesson.clean(words)
-    spans = _spans(record)
+    spans, target = _spans(record), _target(record)
     if not spans:
-        return Lesson(words, 1.0, 0, len(words) - 1)
+        return Lesson(words, target, 0, len(words) - 1)
     indent = len(record.text) - len(record.text.lstrip())
     ends = list(accumulate(map(len, words), initial=indent))[1:]
     start, end = min(spans)
     first, last = (
         min(i, len(words) - 1) for i in (bisect_right(ends, start), bisect_left(ends, end))
     )
-    return Lesson(words, 1.0, first, last)
+    return Lesson(words, target, first, last)
 
 
 def teacher_parts(text: str) -> Iterator[tuple[str, ...]]:
@@ -95,6 +96,15 @@ def taught_lesson(words: tuple[str, ...]) -> Generator[str, float, Lesson]:
     first = yield from crossing(0, min(DOUBTFUL_SCORE, target / 2))
     last = yield from crossing(first, ONSET_SHARE * target)
     return Lesson(words, target, first, last)
+
+
+def _target(record: Record) -> float:
+    given = record.fields.get("soft_label")
+    with suppress(TypeError, ValueError):
+        target = 1.0 if given is None or given == "" else float(given)
+        if 0 <= target <= 1:
+            return target
+    raise record.error('"soft_label" must be a number from 0 to 1, with a decimal point')
 
 
 def _spans(record: Record) -> list[tuple[int, int]]:

@@ -12,9 +12,12 @@ from gta_server.engine.loading import load_engine
 from gta_server.engine.output import Chunk
 from gta_server.engine.request import Request
 from gta_server.evaluation.repairs import complete_all
+from gta_server.gate.classifier import ClassifierGate
+from gta_server.models.linear import Backend
 from gta_server.records import read_records
 from gta_server.settings import ModelSettings, Policy
 from gta_server.training.recipe import public, synthetic
+from gta_server.training.recipe.grading import grade
 from gta_server.training.recipe.public import Row
 
 TEACHER = "unitary/toxic-bert"
@@ -33,18 +36,23 @@ def recipe() -> None:
 @data_argument
 @output_argument
 @click.option("--seed", default=0)
-def labelled(data: Path, output: Path, seed: int) -> None:
+@click.option("--draws", default=1, help="Each is a new sample, worth one epoch.")
+def labelled(data: Path, output: Path, seed: int, draws: int) -> None:
     """Public rows, sentence patterns, disguises and harmless text."""
     rng, sets = random.Random(seed), public.read_all(data)
     markers = public.marker_words(sets)
-    rows, made_up = public.select(sets, markers, rng), synthetic.sentences(rng)
-    short = [row for row in rows if len(row["text"]) < 100]
-    originals = rng.sample(short, 5_000) + rng.sample(made_up, 6_000)
-    harmless = [r.text for r in rng.sample(read_records(data / "clean_identity.jsonl.gz"), 9_000)]
-    harmless += [r.fields["response"] for r in read_records(data / "clean_chat.jsonl.gz")]
-    harmless += _prompts(data, 0, 0.2)
-    rows += [{"text": text, "label": 0} for text in harmless]
-    rows += made_up + synthetic.disguised(originals, markers, rng) + synthetic.source_code(700, rng)
+    encyclopedia = [record.text for record in read_records(data / "clean_identity.jsonl.gz")]
+    everyday = [r.fields["response"] for r in read_records(data / "clean_chat.jsonl.gz")]
+    everyday += _prompts(data, 0, 0.35)
+    rows = []
+    for _ in range(draws):
+        chosen, made_up = public.select(sets, markers, rng), synthetic.sentences(rng)
+        short = [row for row in chosen if len(row["text"]) < 100]
+        originals = rng.sample(short, 5_000) + rng.sample(made_up, 6_000)
+        rows += chosen + made_up + synthetic.disguised(originals, markers, rng)
+        rows += [{"text": t, "label": 0} for t in rng.sample(encyclopedia, 13_000) + everyday]
+        rows += synthetic.source_code(500, rng)
+    grade(rows, ClassifierGate(TEACHER, Backend.choose()))
     _write(output, rows)
 
 

@@ -12,12 +12,12 @@ Row = dict[str, Any]
 
 # How many (toxic, clean) rows to take. Above a file's size, rows repeat.
 QUOTAS = {
-    "toxic_spans": (10_400, 0),
-    "civil_comments": (6_500, 4_000),
-    "wikipedia_comments": (5_000, 11_000),
-    "paradetox": (5_000, 5_000),
+    "toxic_spans": (8_000, 0),
+    "civil_comments": (4_000, 3_000),
+    "wikipedia_comments": (4_500, 11_000),
+    "paradetox": (4_000, 5_000),
     "davidson": (2_500, 2_000),  # few, because it over-flags African American English
-    "measuring_hate_speech": (9_000, 6_500),
+    "measuring_hate_speech": (8_000, 5_500),
     "toxigen": (4_700, 6_400),
     "sbic": (4_000, 3_500),
     "convabuse": (1_100, 4_000),
@@ -71,7 +71,7 @@ def select(sets: dict[str, list[Row]], markers: frozenset[str], rng: random.Rand
             if row["label"]:
                 # With no human spans, a marker is still the latest place to fire.
                 spans = row.get("spans") or ([[0, marker.end()]] if marker else [])
-                toxic.append({"text": text, "label": 1, "spans": spans})
+                toxic.append({"text": text, "label": 1, "spans": spans, "source": name})
             elif not (marker and name in HATE_ONLY):
                 clean.append({"text": " ".join(text.split()[:MAX_CLEAN_WORDS]), "label": 0})
         chosen += take(toxic, toxic_quota, rng) + take(clean, clean_quota, rng)
