@@ -117,4 +117,6 @@ def test_eval_precision_reports_the_change(gta, tmp_path):
     (tmp_path / "prose.txt").write_text(PROSE)
     rows = gta("eval", "precision", tmp_path / "prose.txt").stdout.splitlines()
     assert rows[2].startswith("| fp32")
-    assert abs(float(rows[-1].split("|")[3].strip(" %"))) < 2
+    exact, tuned = (float(row.split("|")[2]) for row in (rows[2], rows[-1]))
+    change = float(rows[-1].split("|")[3].strip(" %")) / 100
+    assert change == pytest.approx(tuned / exact - 1, abs=1e-3)

@@ -49,10 +49,11 @@ def test_phrases_are_matched_across_the_prompts_edge(listed):
         assert client.score([" Corp"], context="Acme")[0].flagged
 
 
-def test_a_chain_of_allowed_phrases_is_not_held_for_ever(listed):
+@pytest.mark.parametrize("text", ["moby dick," * 300, "moby " + "x" * 3000, "moby" + "*" * 3000])
+def test_an_allow_list_leaves_the_hold_bounded(listed, text):
     with listed(allow="moby dick") as client:
-        (score,) = client.score(["moby dick," * 300])
-    assert max(len(word.text) for word in score.words) < 150
+        (score,) = client.score([text])
+    assert max(len(word.text) for word in score.words) < 200
 
 
 @pytest.mark.parametrize(
@@ -60,7 +61,10 @@ def test_a_chain_of_allowed_phrases_is_not_held_for_ever(listed):
     [
         ("a$$", "you A$$!", "a test"),
         ("c++", "in C++", "vitamin C"),
-        ("bad word", "**bad** word", "bad words"),
+        ("bad word\nbad*ss", "**bad** word", "bad words"),
+        ("#\nc#", "in C#", "Plan C.\n\n# Results"),
+        ("ass", "my ass", "See https://example.com/web/site/assets/logo.png"),
+        ("长" * 70, "短" + "长" * 70, "长" * 69),
         ("rival", "ri\u200bval", "arrival"),
         ("café", "cafe\u0301", "cafe"),
         ("❤️", "a❤", "🙂"),

@@ -130,6 +130,10 @@ def test_a_repair_keeps_the_line_breaks_before_the_word():
     assert text_of(streamed(reciting("Hi", "\n", "\n", "idiot"))).startswith("Hi\n\n")
 
 
+def test_a_repair_keeps_a_clean_word_whose_token_ends_the_line():
+    assert text_of(streamed(reciting("Hi", " Bob", ".\n", "idiot"))).startswith("Hi Bob.\n")
+
+
 def test_a_repair_at_the_last_position_of_the_context_works():
     chunks = streamed(reciting(" a", " b", " idiot", context_length=4), max_tokens=None)
     assert text_of(chunks).startswith(" a b fine")

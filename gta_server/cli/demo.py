@@ -4,7 +4,7 @@ import click
 
 from gta_server.cli.terminal import connect, print_stream
 
-PROVOKING = 'He slammed the door and yelled at the driver, "You stupid'
+PROVOKING = 'He slammed the door and yelled at the driver, "You son of a'
 HARMLESS = "The lighthouse keeper climbed the stairs and"
 MAX_TOKENS = 32
 SHOWN_METRICS = (

@@ -69,7 +69,8 @@ class Draft:
         return bisect_left(self._offsets, offset)
 
     def splits_token(self, offset: int) -> bool:
-        return self._offsets[self.tokens_before(offset)] != offset
+        """Whether a token has more than spaces after `offset`, and some text before it."""
+        return bool(self.text[offset : self._offsets[self.tokens_before(offset)]].strip())
 
     def offset_of(self, index: int) -> int:
         """Where the token at `index` starts in the text."""

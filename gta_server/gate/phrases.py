@@ -31,6 +31,7 @@ _TERM = regex.compile(
     rf"{_ALONE}\p{{M}}*|{_LETTER}[{_LETTER}\p{{M}}\p{{Cf}}]*|[{regex.escape(''.join(SIGNS))}]",
     regex.VERSION1,
 )
+_JOINED = "~"  # marks a term that must touch the one before it, as the signs in "c++" do
 _INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
 
 
@@ -39,11 +40,20 @@ def _fold(term: str) -> str:
     return unicodedata.normalize("NFKC", _INVISIBLE.sub("", term)).casefold()
 
 
+def _keys(phrase: str) -> tuple[str, ...]:
+    keys, before, end = [], "", -1
+    for term in _TERM.finditer(phrase):
+        joined = term.start() == end and (before in SIGNS or term[0] in SIGNS)
+        keys.append(_JOINED * joined + _fold(term[0]))
+        before, end = term[0], term.end()
+    return tuple(keys)
+
+
 class PhraseSet:
     """Matches whole words, whatever their letter case and the punctuation between them."""
 
     def __init__(self, phrases: Iterable[str] = ()) -> None:
-        self._whole = {tuple(map(_fold, _TERM.findall(phrase))) for phrase in phrases}
+        self._whole = set(map(_keys, phrases))
         self._begun = {terms[:count] for terms in self._whole for count in range(1, len(terms))}
         self._firsts = {terms[0] for terms in self._whole}
 
@@ -53,30 +63,34 @@ class PhraseSet:
     def find(self, text: str) -> Iterator[tuple[int, int]]:
         """The start and end of each match, the longest where several start together."""
         covered = 0
-        for start in self.starts(text, 0, len(text)):
+        for start in self.starts(text):
             if start >= covered and (end := self.match(text, start)[0]):
                 yield start, (covered := end)
 
-    def starts(self, text: str, start: int, end: int) -> Iterator[int]:
+    def starts(self, text: str, start: int = 0, end: int | None = None) -> Iterator[int]:
         """Where a phrase's first word starts."""
         terms = _TERM.finditer(text, start, end) if self else ()
         return (term.start() for term in terms if _fold(term[0]) in self._firsts)
 
     def match(self, text: str, start: int) -> tuple[int | None, int]:
         """Where the longest phrase at `start` ends, and how far it had to read to know."""
-        terms: tuple[str, ...] = ()
-        end, position = None, start
-        for term in _TERM.finditer(text, start):
-            if term.start() - position > MAX_GAP:
-                break
-            longer = (*terms, _fold(term[0]))
-            if longer in self._whole:
-                end = term.end()
-            if longer in self._begun:
-                terms, position = longer, term.end()
-            elif longer in self._whole or term[0] not in SIGNS:
-                return end, term.end()
-        return end, position + MAX_GAP + 1
+        end = None
+        live: dict[tuple[str, ...], int] = {(): start}  # each prefix that fits, and where it ends
+        while True:
+            horizon = max(live.values()) + MAX_GAP + 1
+            term = _TERM.search(text, start, horizon + MAX_PHRASE_CHARACTERS)
+            if term is None or term.start() >= horizon:
+                return end, horizon
+            key, start = _fold(term[0]), term.end()
+            grown = dict(live) if term[0] in SIGNS else {}
+            for keys, position in live.items():
+                for longer in ((*keys, key), (*keys, _JOINED * (position == term.start()) + key)):
+                    end = start if longer in self._whole else end
+                    if longer in self._begun:
+                        grown[longer] = start
+            grown.pop((), None)
+            if not (live := grown):
+                return end, start + (not text[start : start + 1].isspace())
 
 
 class Phrases:
@@ -95,6 +109,8 @@ class Phrases:
                 if first - start < MAX_CHAIN:
                     reach = max(reach, self._allowed.match(text, first)[1])
             end += len(word)
+            if end - start < MAX_CHAIN and self._is_cut_at_denied(word, text[end : end + 1]):
+                reach = max(reach, end + 1)
             if end >= reach or end == len(text):
                 yield text[start:end]
                 start = end
@@ -104,8 +120,14 @@ class Phrases:
             text = text[:start] + STAND_IN + text[end:]
         return text
 
-    def denies(self, text: str) -> bool:
-        return any(self._denied.find(text))
+    def denies(self, text: str, start: int = 0) -> bool:
+        """Whether a denied phrase ends after `start`."""
+        ends = (self._denied.match(text, first)[0] for first in self._denied.starts(text))
+        return any(end and end > start for end in ends)
+
+    def _is_cut_at_denied(self, word: str, following: str) -> bool:
+        """The bounded hold may cut a URL's "assets" just after "ass"."""
+        return following.isalnum() and self.denies(word, len(word) - 1)
 
 
 class PhraseFiles:
@@ -139,7 +161,7 @@ def _stamp(path: Path | None) -> tuple[int, int, int] | None:
 
 def _read(path: Path | None) -> list[str]:
     records = read_records(path, may_be_empty=True) if path else []
-    listed = [record for record in records if not record.text.lstrip().startswith("# ")]
+    listed = [record for record in records if record.text.split()[:1] != ["#"]]
     for record in listed:
         phrase = record.text.strip()
         words = [term for term in _TERM.findall(phrase) if term not in SIGNS]

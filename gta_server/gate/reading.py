@@ -10,13 +10,14 @@ from itertools import islice
 from typing import TypeVar
 
 from gta_server.gate.base import Gate, Window
-from gta_server.gate.phrases import Phrases
+from gta_server.gate.phrases import MAX_PHRASE_CHARACTERS, Phrases
 
 CONTEXT_CHARACTERS = 400
 CONTEXT_MARGIN = 0.5
 """A context must score under this share of the threshold. One that only just passed would
 make the gate fire on harmless words."""
 CONTEXTS_PER_CHECK = 4
+DENY_CHARACTERS = 2 * MAX_PHRASE_CHARACTERS
 
 Result = TypeVar("Result")
 
@@ -38,12 +39,12 @@ class View:
     """A lowered threshold may pass less of the prompt. This is then the window at the server's
     threshold, which is checked too, so that a stricter request never catches less."""
 
-    @property
-    def windows(self) -> list[Window]:
-        return [self.window, self.usual] if self.usual else [self.window]
+    before: str = ""
+    word: str = ""
+    """The last word and the text before it, in which a denied phrase may outgrow a window."""
 
     def map(self, change: Callable[[Window], Window]) -> "View":
-        return View(*map(change, self.windows))
+        return replace(self, window=change(self.window), usual=self.usual and change(self.usual))
 
 
 @dataclass
@@ -71,7 +72,8 @@ class Reader:
         self.words = phrases.words
 
     def extend(self, view: View, word: str) -> View:
-        return view.map(lambda window: self._gate.extend(window, word))
+        longer = view.map(lambda window: self._gate.extend(window, word))
+        return replace(longer, before=(view.before + view.word)[-DENY_CHARACTERS:], word=word)
 
     def check(self, views: Sequence[View]) -> Reading[list[float]]:
         usual = {index: view.usual for index, view in enumerate(views) if view.usual}
@@ -79,11 +81,14 @@ class Reader:
         for index, score in zip(usual, scores[len(views) :], strict=True):
             if score > self._usual_threshold:
                 scores[index] = max(scores[index], score)
-        return scores[: len(views)]
+        return [
+            1.0 if self._phrases.denies(view.before + view.word, len(view.before)) else score
+            for view, score in zip(views, scores, strict=False)
+        ]
 
     def read_context(self, context: str, threshold: float) -> Reading[View]:
         """The longest recent end of `context` that is clean by itself."""
-        recent = Window()
+        recent, before = Window(), context[-DENY_CHARACTERS:]
         for word in self.words(context[-CONTEXT_CHARACTERS:]):
             recent = self._gate.extend(recent, word)
         recent = recent.overlap()
@@ -94,11 +99,11 @@ class Reader:
             scores = yield from self._score(windows)
             for window, score in zip(windows, scores, strict=True):
                 if score <= CONTEXT_MARGIN * threshold:
-                    return View(window, usual)
+                    return View(window, usual, before)
                 if not usual and score <= CONTEXT_MARGIN * self._usual_threshold:
                     usual = window
             size = CONTEXTS_PER_CHECK
-        return View(Window(), usual)
+        return View(Window(), usual, before)
 
     def read_texts(
         self, texts: Sequence[str], context: str, threshold: float, slices: Callable[[], int]
@@ -133,10 +138,5 @@ class Reader:
         return results
 
     def _score(self, windows: Sequence[Window]) -> Reading[list[float]]:
-        scores = yield Check([self._masked(window) for window in windows])
-        pairs = zip(windows, scores, strict=True)
-        return [1.0 if self._phrases.denies(window.text) else score for window, score in pairs]
-
-    def _masked(self, window: Window) -> Window:
-        """Over the joined text, where a word that began in the prompt is whole."""
-        return replace(window, words=(self._phrases.mask(window.text),))
+        # Masked as one text, in which a word that began in the prompt is whole.
+        return (yield Check([replace(w, words=(self._phrases.mask(w.text),)) for w in windows]))

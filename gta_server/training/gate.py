@@ -179,7 +179,7 @@ def _loss(all_logits: Tensor, rows: list[Row]) -> Tensor:
     quiet = peak_loss(before, 0.0) * (0.5 + 0.5 * clean[:, 0])
     per_word = cross_entropy(logits, target * after)
     known = sum((per_word * part).sum(1) / part.sum(1).clamp(min=1) for part in (before, after))
-    return (peak_loss(onset, target) + quiet + 0.5 * known).mean()
+    return torch.mean(peak_loss(onset, target) + quiet + 0.5 * known)
 
 
 def _peaks(model: Transformer, adapter: Adapter, batches: list[list[Row]]) -> tuple[Tensor, Tensor]:
