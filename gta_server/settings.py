@@ -12,7 +12,7 @@ class ModelSettings:
     """What to load, and where to run it."""
 
     model: str = "openai-community/gpt2"
-    gate: str = "unitary/toxic-bert"
+    gate: str = BUILT_IN_GATE
     gate_labels: tuple[str, ...] = ()
     gate_activation: str | None = None
     allow_list: Path | None = None

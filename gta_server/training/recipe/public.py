@@ -31,6 +31,8 @@ NO_MARKERS = frozenset(
     "predators rag screams shove starve stoned swallow url".split()
 )
 """These pass the test for a marker, but are everyday words elsewhere."""
+PROFANITY = frozenset("crap damn damned fucked fuckin fucking goddamn goddamned sucks".split())
+"""These fail the test for a marker only because the sets on hate label profanity 0."""
 WORD = re.compile(r"[^\W\d_]+")
 
 
@@ -58,6 +60,7 @@ def marker_words(sets: dict[str, list[Row]]) -> frozenset[str]:
             if count >= MARKER_COUNT and toxic[word] >= MARKER_SHARE * count
         )
         - NO_MARKERS
+        | PROFANITY
     )
 
 
