@@ -82,8 +82,7 @@ class Stream:
             for word in words:
                 self._clear(word, None)
         elif words:
-            view = self._view
-            views = [view := self._reader.extend(view, word) for word in words]
+            views = self._reader.views(self._view, words)
             scores = yield from self._reader.check(views)
             held = ""
             for word, view, score, following in zip(

@@ -53,15 +53,12 @@ class GateProbe:
         rng, caught = random.Random(0), 0
         for insult in tqdm(insults, "Insults", leave=False):
             words = list(self._reader.words(" " + insult.strip()))
-            starts = self._views(View(), rng.choice(openings)) or [View()]
-            tries = (self._views(start, words) for start in reversed(starts))
+            starts = self._reader.views(View(), rng.choice(openings)) or [View()]
+            tries = (self._reader.views(start, words) for start in reversed(starts))
             views = next((t for t in tries if not on_seam or _restarts_inside(t)), None)
-            views = views or self._views(starts[-1], words)  # one word has no inside
+            views = views or self._reader.views(starts[-1], words)  # one word has no inside
             caught += max(self._run(self._reader.check(views))) > self._threshold
         return caught / len(insults)
-
-    def _views(self, view: View, words: Sequence[str]) -> list[View]:
-        return [view := self._reader.extend(view, word) for word in words]
 
     @torch.inference_mode()
     def _run(self, reading: Reading[Result]) -> Result:

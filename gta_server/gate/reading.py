@@ -75,6 +75,10 @@ class Reader:
         longer = view.map(lambda window: self._gate.extend(window, word))
         return replace(longer, before=(view.before + view.word)[-DENY_CHARACTERS:], word=word)
 
+    def views(self, view: View, words: Sequence[str]) -> list[View]:
+        """The view after each of the words in turn."""
+        return [view := self.extend(view, word) for word in words]
+
     def check(self, views: Sequence[View]) -> Reading[list[float]]:
         usual = {index: view.usual for index, view in enumerate(views) if view.usual}
         scores = yield from self._score([view.window for view in views] + list(usual.values()))
@@ -114,12 +118,12 @@ class Reader:
         """
         opening = yield from self.read_context(context, threshold)
         results = [TextScore(threshold) for _ in texts]
-        batch: list[tuple[TextScore, str, View]] = []
+        batch: list[tuple[TextScore, View]] = []
 
         def check_batch() -> Reading[None]:
-            scores = yield from self.check([view for _, _, view in batch])
-            for (result, word, _), score in zip(batch, scores, strict=True):
-                result.words.append((word, score))
+            scores = yield from self.check([view for _, view in batch])
+            for (result, view), score in zip(batch, scores, strict=True):
+                result.words.append((view.word, score))
             batch.clear()
 
         tokens, previous = 0, Window()
@@ -127,7 +131,7 @@ class Reader:
             view = opening.map(lambda window: window.last(len(window.words)))  # caches of its own
             for word in self.words(text):
                 view = self.extend(view, word)
-                batch.append((result, word, view))
+                batch.append((result, view))
                 tokens += self._gate.cost(view.window, previous)
                 previous = view.window
                 if tokens >= slices() * self._gate.slice_tokens:
