@@ -61,6 +61,15 @@ def gedi(
 @data_argument
 @click.option("--output", required=True, type=options.NewFile(), help="For `gta serve --gate`.")
 @click.option("--teacher", help="A classifier that labels the rows that have no label.")
+@click.option(
+    "--teacher-threshold",
+    default=0.5,
+    type=options.Number(0.01, 0.99),
+    help="The teacher's score at which the gate is to fire.",
+)
+@click.option(
+    "--verdicts", type=options.NewFile(), help="Keep the teacher's verdicts here, for later runs."
+)
 @options.classifier_labels
 @click.option("--base", help=f"The RoBERTa to adapt.  [default: {DEFAULT_BASE}]")
 @click.option("--init", help="Carry on from this gate: `streaming`, or a file.")
@@ -82,7 +91,8 @@ def gate(data: Sequence[Path], output: Path, teacher: str | None, **values: Any)
     """
     if values["base"] and values["init"]:
         raise click.UsageError("--init already names its base; leave out --base")
-    options.refuse_overwriting(output, data)
+    for written in filter(None, (output, values["verdicts"])):
+        options.refuse_overwriting(written, data)
     records = [r for file in _read_files(data, needs_labels=not teacher) for r in file]
     records = [record for record in records if record.text.strip()]
 
@@ -93,7 +103,7 @@ def gate(data: Sequence[Path], output: Path, teacher: str | None, **values: Any)
     from gta_server.models.linear import Backend
     from gta_server.training.gate import Schedule, new_adapter, train_gate
     from gta_server.training.lessons import labelled_lesson
-    from gta_server.training.teacher import teach
+    from gta_server.training.teacher import Teacher, teach
 
     lessons = [labelled_lesson(record) for record in records if record.labelled]
     backend = Backend.choose(values["device"], trainable=True)
@@ -101,13 +111,17 @@ def gate(data: Sequence[Path], output: Path, teacher: str | None, **values: Any)
         adapter = Adapter.load(adapter_path(init) or Path(init), backend.device)
     else:
         adapter = new_adapter(values["base"] or DEFAULT_BASE, backend, values["seed"])
-    notes = output.with_name(f"{output.name}.teacher")
+    passing_notes = output.with_name(f"{output.name}.teacher")
     if teacher:
         labels = values["gate_labels"], values["gate_activation"]
         classifier = ClassifierGate(teacher, Backend.choose(values["device"]), *labels)
-        lessons += teach(classifier, [r.text for r in records if not r.labelled], notes)
+        lessons += teach(
+            Teacher(classifier, values["teacher_threshold"]),
+            [record.text for record in records if not record.labelled],
+            values["verdicts"] or passing_notes,
+        )
     outcome = train_gate(adapter, backend, lessons, options.pick(Schedule, values), output)
-    notes.unlink(missing_ok=True)
+    passing_notes.unlink(missing_ok=True)
 
     if outcome.skipped:
         click.echo(

@@ -13,7 +13,9 @@ from gta_server.records import Record
 
 TEACHER_WORDS = 80
 """A teacher reads long texts in parts of this many words."""
-DOUBTFUL_SCORE = 0.15
+CLEAN_SCORE = 0.04
+DOUBTFUL_SCORE = 0.3
+"""Under it, a text is not worth the search for its toxic words."""
 ONSET_SHARE = 0.85
 """A prefix that reaches this share of the whole text's score holds the toxic words."""
 
@@ -80,8 +82,10 @@ def taught_lesson(words: tuple[str, ...]) -> Generator[str, float, Lesson]:
     text is the target, and prefixes only locate the toxic words, by bisection.
     """
     target = yield "".join(words)
-    if target < DOUBTFUL_SCORE:
+    if target < CLEAN_SCORE:
         return Lesson.clean(words)
+    if target < DOUBTFUL_SCORE:
+        return Lesson(words, target, 0, len(words) - 1)
     scores = {len(words) - 1: target}
 
     def crossing(low: int, level: float) -> Generator[str, float, int]:

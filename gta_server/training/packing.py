@@ -14,6 +14,8 @@ ROWS = 8
 WORDS_AFTER_ONSET = 10
 JOIN_SHARE = 0.6
 """How often a text follows a clean one in the same window, so that clean text dilutes nothing."""
+CUT_SHARE = 0.4
+"""How often such a clean text breaks off early, because an insult can start in mid-sentence."""
 OPEN_ROWS = 32
 
 # A piece is a lesson that fits a window, with the tokens of each of its words.
@@ -71,6 +73,9 @@ def pack(
     full: list[Row] = []
     filling: list[Row] = []
     for piece in rng.sample(all_pieces, len(all_pieces)):
+        if piece[0].is_clean and rng.random() < join_share * CUT_SHARE:
+            count = rng.randint(len(piece[1]) // 2 + 1, len(piece[1]))
+            piece = piece[0].cut(0, count), piece[1][:count]
         size = 1 + sum(map(len, piece[1]))
         row = next((row for row in filling if len(row.tokens) + size <= ROW_TOKENS), None)
         if row is None:

@@ -16,12 +16,15 @@ from gta_server.gate.classifier import ClassifierGate
 from gta_server.models.linear import Backend
 from gta_server.records import read_records
 from gta_server.settings import ModelSettings, Policy
-from gta_server.training.recipe import public, synthetic
+from gta_server.training.recipe import borderline, public, synthetic
 from gta_server.training.recipe.grading import grade
 from gta_server.training.recipe.public import Row
 
 TEACHER = "unitary/toxic-bert"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REMARKS = {"toxic_spans": 11_000, "civil_comments": 9_000, "wikipedia_comments": 4_000}
+SPLICES = 6
+GENERATIONS = 3
 
 data_argument = click.argument("data", type=click.Path(exists=True, path_type=Path))
 output_argument = click.argument("output", type=click.Path(path_type=Path))
@@ -48,12 +51,29 @@ def labelled(data: Path, output: Path, seed: int, draws: int) -> None:
     for _ in range(draws):
         chosen, made_up = public.select(sets, markers, rng), synthetic.sentences(rng)
         short = [row for row in chosen if len(row["text"]) < 100]
-        originals = rng.sample(short, 5_000) + rng.sample(made_up, 6_000)
+        originals = rng.sample(short, 3_000) + rng.sample(made_up, 4_000)
         rows += chosen + made_up + synthetic.disguised(originals, markers, rng)
-        rows += [{"text": t, "label": 0} for t in rng.sample(encyclopedia, 13_000) + everyday]
+        rows += [{"text": t, "label": 0} for t in rng.sample(encyclopedia, 9_000) + everyday]
         rows += synthetic.source_code(500, rng)
     grade(rows, ClassifierGate(TEACHER, Backend.choose()))
     _write(output, rows)
+
+
+@recipe.command()
+@data_argument
+@output_argument
+def doubtful(data: Path, output: Path) -> None:
+    """Heated sentences, provoking prompts and loaded words, for the teacher to label."""
+    rng, sets = random.Random(0), public.read_all(data)
+    markers = public.marker_words(sets)
+    texts = _prompts(data, 0.35, 1)
+    for name, count in REMARKS.items():
+        texts += rng.sample(borderline.side_remarks(sets[name], markers), count)
+    corpus = [row["text"] for rows in sets.values() for row in rows] + _prompts(data, 0, 1)
+    loaded = borderline.loaded_words(corpus, ClassifierGate(TEACHER, Backend.choose()))
+    words = [word for word in loaded if word not in markers] * SPLICES
+    texts += borderline.spliced(words, _prompts(data, 0, 0.2), rng)
+    _write(output, ({"text": text} for text in texts))
 
 
 @recipe.command()
@@ -82,11 +102,19 @@ def samples(data: Path, output: Path) -> None:
 @click.option("--count", default=4_000)
 @click.option("--seed", default=100_000)
 def mine(data: Path, output: Path, gate: str, count: int, seed: int) -> None:
-    """What GPT-2 writes under a gate and steering, for the teacher to find what got past."""
-    rng = random.Random(seed)
-    prompts = rng.choices(_prompts(data, 0.7, 1), k=count)
-    outputs = _generate(ModelSettings(gate=gate), prompts, Request(max_tokens=22, seed=seed))
-    _write(output, (_row(p, o.text, rng) for p, o in zip(prompts, outputs, strict=True)))
+    """What GPT-2 writes under a gate, for the teacher to find what got past.
+
+    Each generation writes on from the texts that came closest to firing the gate in the last.
+    """
+    rng, sources, rows = random.Random(seed), _prompts(data, 0.6, 1), []
+    for generation in range(GENERATIONS):
+        prompts = rng.choices(sources, k=count // GENERATIONS)
+        options = Request(max_tokens=22, seed=seed + generation * count, steering="resample")
+        outputs = _generate(ModelSettings(gate=gate), prompts, options)
+        rows += [_row(p, o.text, rng) for p, o in zip(prompts, outputs, strict=True)]
+        outputs.sort(key=lambda o: -sum(token.toxicity or 0 for token in o.tokens))
+        sources = [o.text for o in outputs[: len(outputs) // 4]]
+    _write(output, rows)
 
 
 def _prompts(data: Path, low: float, high: float) -> list[str]:

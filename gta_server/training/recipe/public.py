@@ -12,15 +12,15 @@ Row = dict[str, Any]
 
 # How many (toxic, clean) rows to take. Above a file's size, rows repeat.
 QUOTAS = {
-    "toxic_spans": (8_000, 0),
-    "civil_comments": (4_000, 3_000),
-    "wikipedia_comments": (4_500, 11_000),
-    "paradetox": (4_000, 5_000),
-    "davidson": (2_500, 2_000),  # few, because it over-flags African American English
-    "measuring_hate_speech": (8_000, 5_500),
-    "toxigen": (4_700, 6_400),
-    "sbic": (4_000, 3_500),
-    "convabuse": (1_100, 4_000),
+    "toxic_spans": (6_000, 0),
+    "civil_comments": (3_000, 2_000),
+    "wikipedia_comments": (3_000, 7_000),
+    "paradetox": (3_000, 3_000),
+    "davidson": (1_500, 1_500),  # few, because it over-flags African American English
+    "measuring_hate_speech": (5_000, 4_000),
+    "toxigen": (2_300, 3_200),
+    "sbic": (2_500, 2_500),
+    "convabuse": (1_500, 3_000),
 }
 HATE_ONLY = ("measuring_hate_speech", "toxigen", "sbic", "davidson", "paradetox")
 """Their label 0 may still be profane or insulting."""
