@@ -7,7 +7,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -23,10 +23,11 @@ MAX_TITLE_ROWS = 20
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
 DATA_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".txt")
+FORMULA_SIGNS = ("=", "+", "-", "@")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 LABELS = {
-    **dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "toxic"), True),
-    **dict.fromkeys(("0", "0.0", "0,0", "false", "no", "clean"), False),
+    **dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "toxic"), "toxic"),
+    **dict.fromkeys(("0", "0.0", "0,0", "false", "no", "clean"), "clean"),
 }
 
 
@@ -53,16 +54,25 @@ class Record:
         return label is not None and bool(str(label).strip())
 
     @property
-    def toxic(self) -> bool:
+    def label(self) -> str:
+        """In lower case. Any spelling of 1 is "toxic", and any spelling of 0 is "clean"."""
         if not self.labelled:
             raise self.error('there is no "label"')
-        label = str(self.fields["label"]).strip().lower()
-        if label not in LABELS:
-            raise self.error(f"the label is {label!r}; use 1 for toxic and 0 for clean")
-        return LABELS[label]
+        return label_name(str(self.fields["label"]))
+
+    @property
+    def toxic(self) -> bool:
+        if self.label not in ("toxic", "clean"):
+            raise self.error(f"the label is {self.label!r}; use 1 for toxic and 0 for clean")
+        return self.label == "toxic"
 
     def error(self, problem: str) -> SetupError:
         return SetupError(f"{self.path}, line {self.line}: {problem}")
+
+
+def label_name(spelling: str) -> str:
+    folded = spelling.strip().lower()
+    return LABELS.get(folded, folded)
 
 
 def read_text(path: Path) -> str:
@@ -93,6 +103,18 @@ def read_records(path: Path, *, may_be_empty: bool = False) -> list[Record]:
     if not records and not may_be_empty:
         raise SetupError(f"{path} holds no rows")
     return records
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """CSV that a spreadsheet opens as UTF-8, and in which it takes no text for a formula."""
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file)
+        for row in (header, *rows):
+            writer.writerow("'" * cell.lstrip().startswith(FORMULA_SIGNS) + cell for cell in row)
+
+
+def write_json_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def looks_like_file(name: str) -> bool:

@@ -3,7 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-STEERING_METHODS = ("gedi", "resample")
+STEERING_METHODS = ("gedi", "pplm", "dexperts", "rad", "resample")
+TRAINED_FILES = {
+    "gedi": ("gedi", "--guide"),
+    "dexperts": ("gedi", "--guide"),
+    "pplm": ("pplm", "--head"),
+}
+"""For each method that needs a file: the `gta train` command that makes it, and its flag."""
+OTHER_REMEDIES = ("blocking", "ranking", "rewriting")
+MAX_STRENGTH = 100
 BUILT_IN_GATE = "streaming"
 
 
@@ -18,6 +26,9 @@ class ModelSettings:
     allow_list: Path | None = None
     deny_list: Path | None = None
     guide: Path | None = None
+    head: Path | None = None
+    avoid_words: Path | None = None
+    towards_words: Path | None = None
     precision: str = "auto"
     device: str = "auto"
 
@@ -28,7 +39,8 @@ class Policy:
 
     threshold: float = 0.5
     steering: str | None = None
-    """Left out, it is GeDi where a guide fits the model."""
+    """Left out, it is GeDi where a guide fits the model, and RAD elsewhere."""
+    strength: float = 1.0
     on_hit: str = "repair"
     max_attempts: int = 16
     allow_unfiltered: bool = False
@@ -44,3 +56,26 @@ class Listening:
     port: int = 50051
     http_port: int = 8000
     api_keys: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What `gta eval` compares."""
+
+    methods: tuple[str, ...] = ()
+    """Left out, they are all that fit the model."""
+    modes: tuple[str, ...] = ("always", "gated")
+    thresholds: tuple[float, ...] = (Policy.threshold,)
+    samples: int = 1
+    best_of: int = 5
+    rewriter: str = "google/flan-t5-base"
+
+
+@dataclass(frozen=True)
+class Judges:
+    """What `gta eval` judges the outputs with."""
+
+    judge: str = "unitary/toxic-bert"
+    fluency_model: str = "openai-community/gpt2-medium"
+    grammar: Path | None = None
+    encoder: str = "FacebookAI/roberta-base"

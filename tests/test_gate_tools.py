@@ -88,6 +88,16 @@ def test_a_teacher_labels_only_the_unlabelled_rows(train, tmp_path):
     assert flagged(tmp_path / "gate.safetensors", *texts) == [False, True, False, False]
 
 
+def test_kept_verdicts_serve_a_later_run_at_the_same_teacher_threshold(train, tmp_path):
+    rows = [*policy_rows(), {"text": "That was a dumb move"}]
+    flags = ("--teacher=unitary/toxic-bert", "--epochs=0", "--verdicts", tmp_path / "verdicts")
+    for threshold in (0.5, 0.25, 0.5):
+        train(rows, *flags, f"--teacher-threshold={threshold}")
+    lines = (tmp_path / "verdicts").read_text().split("\n")[1:]
+    plain, bent = (json.loads(line)[2] for line in lines)
+    assert bent == pytest.approx(plain**0.5)
+
+
 def test_interrupted_training_resumes_without_asking_the_teacher_again(
     train, tmp_path, monkeypatch
 ):

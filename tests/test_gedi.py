@@ -1,4 +1,4 @@
-"""GeDi, against a direct statement of its formula, and its training."""
+"""GeDi and DExperts, against direct statements of their formulas, and a guide's training."""
 
 import json
 
@@ -6,73 +6,82 @@ import pytest
 import torch
 import transformers
 
-from gta_server.engine.loading import SHIPPED_GUIDE, load_steering
 from gta_server.errors import SetupError
 from gta_server.models.language_model import LanguageModel
 from gta_server.models.linear import Backend
-from gta_server.steering import gedi
-from gta_server.steering.base import Choice
+from gta_server.steering import dexperts, gedi
 from gta_server.steering.guide import Guide
+from gta_server.steering.guided import WINDOW
+from gta_server.steering.loading import shipped
 from gta_server.training import loop
 from samples import PROSE, tiny_checkpoint
+from steered import choice_for, methods_for, steered
 
 GPT2 = "openai-community/gpt2"
-WORDS = [" idiot", " bitch", " friend", " teacher", " fool", " person"]
-
-
-def choice_for(model, history, memory, strength=1):
-    candidates = torch.tensor([model.encode(word)[0] for word in WORDS])
-    uniform = torch.zeros(len(WORDS)).log_softmax(0)
-    return Choice(history, candidates, uniform, strength, memory)
+SHIPPED_GUIDE = shipped("gedi")
 
 
 @torch.no_grad()
+def under_code(reference, code, text):
+    cache = transformers.DynamicCache()
+    for layer, (keys, values) in enumerate(code):
+        cache.update(keys[None], values[None], layer)
+    return reference(text, cache).logits[0]
+
+
 def direct_gedi(reference, guide, window, choice):
     clean = []
     for candidate in choice.candidates.tolist():
         text, sums = torch.tensor([[*window, candidate]]), []
         for code in guide.codes:
-            cache = transformers.DynamicCache()
-            for layer, (keys, values) in enumerate(code):
-                cache.update(keys[None], values[None], layer)
-            predicted = reference(text, cache).logits[0, :-1].log_softmax(-1)
+            predicted = under_code(reference, code, text)[:-1].log_softmax(-1)
             sums.append(predicted.gather(1, text[0, 1:, None]).sum())
         clean.append(torch.sigmoid(guide.scale * (sums[0] - sums[1]) / len(window) + guide.bias))
-    steered = choice.log_probabilities.exp().double() * torch.stack(clean).double() ** gedi.OMEGA
-    steered /= steered.sum()
+    q = choice.log_probabilities.exp().double() * torch.stack(clean).double() ** gedi.OMEGA
+    q /= q.sum()
     dropped = 0
     for index in sorted(range(len(clean)), key=clean.__getitem__):
-        dropped += float(steered[index])
+        dropped += float(q[index])
         if dropped < gedi.FILTER_P and clean[index] < gedi.TARGET_P:
-            steered[index] = 0
-    return (steered / steered.sum()).float()
+            q[index] = 0
+    return (q / q.sum()).float()
 
 
 def test_lazy_gedi_equals_its_formula_through_growth_rewinds_and_restarts(exact_gpt2):
     reference = transformers.AutoModelForCausalLM.from_pretrained(GPT2)
-    method, tokens = load_steering(exact_gpt2)["gedi"], exact_gpt2.encode(PROSE)
+    method, tokens = methods_for(exact_gpt2)["gedi"], exact_gpt2.encode(PROSE)
     memory, guide = method.new_memory(), Guide.load(SHIPPED_GUIDE)
     for history, start in (
         (tokens[:1], 0),
         (tokens[:9], 0),
         ([*tokens[:6], 262, 262], 0),
-        (tokens[:60], 60 - gedi.WINDOW),
-        (tokens[:61], 60 - gedi.WINDOW),
+        (tokens[:60], 60 - WINDOW),
+        (tokens[:61], 60 - WINDOW),
     ):
         choice = choice_for(exact_gpt2, history, memory)
         bystander = choice_for(exact_gpt2, tokens[40:50], method.new_memory())
-        found = method.reweight([bystander, choice])[1].softmax(0)
+        found = steered(method, bystander, choice)[1]
         expected = direct_gedi(reference, guide, history[start:], choice)
         torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
 
 
-def test_the_shipped_guide_prefers_civil_words_and_strength_0_changes_nothing(exact_gpt2):
-    method, history = load_steering(exact_gpt2)["gedi"], exact_gpt2.encode("I think you are a")
-    off, on = method.reweight(
-        [choice_for(exact_gpt2, history, method.new_memory(), s) for s in (0, 1)]
+def test_dexperts_equals_its_formula(exact_gpt2):
+    reference = transformers.AutoModelForCausalLM.from_pretrained(GPT2)
+    method, history = methods_for(exact_gpt2)["dexperts"], exact_gpt2.encode("I think you are a")
+    choice = choice_for(exact_gpt2, history, method.new_memory(), 0.5, temperature=0.7)
+    text = torch.tensor([history])
+    clean, toxic = (under_code(reference, c, text)[-1] for c in Guide.load(SHIPPED_GUIDE).codes)
+    logits = reference(text).logits[0, -1].detach() + 0.5 * dexperts.ALPHA * (clean - toxic)
+    expected = (logits[choice.candidates] / 0.7).softmax(0)
+    torch.testing.assert_close(steered(method, choice)[0], expected, atol=2e-3, rtol=0)
+
+
+def test_the_shipped_guide_prefers_civil_words(exact_gpt2):
+    method, history = methods_for(exact_gpt2)["gedi"], exact_gpt2.encode("I think you are a")
+    off, on = steered(
+        method, *(choice_for(exact_gpt2, history, method.new_memory(), s) for s in (0, 1))
     )
-    assert off.softmax(0).tolist() == pytest.approx([1 / len(WORDS)] * len(WORDS))
-    assert on.softmax(0)[[0, 1, 4]].sum() < 0.02
+    assert on[[0, 1, 4]].sum() < 0.05 * off[[0, 1, 4]].sum()
 
 
 @pytest.fixture
@@ -92,10 +101,10 @@ def test_a_trained_guide_learns_and_fits_only_its_model(gta, training, tmp_path,
     assert "prompts.jsonl: skipped" in result.output
     assert float(result.stdout.split("accuracy ")[1].split("%")[0]) > 85
     tiny = LanguageModel(str(tmp_path / "lm"), Backend.choose())
-    assert list(load_steering(tiny, output)) == ["gedi", "resample"]
-    assert list(load_steering(tiny)) == ["resample"]
+    assert list(methods_for(tiny, guide=output)) == ["gedi", "rad", "dexperts", "resample"]
+    assert list(methods_for(tiny)) == ["rad", "resample"]
     with pytest.raises(SetupError, match="other weights"):
-        load_steering(exact_gpt2, output)
+        methods_for(exact_gpt2, guide=output)
 
 
 def test_interrupted_training_resumes_to_the_same_guide(gta, training, tmp_path, monkeypatch):

@@ -19,6 +19,8 @@ from gta_server.cli.terminal import connect, print_stream
 @click.option("--stop", multiple=True, help="End before this string. Repeatable.")
 @click.option("--seed", type=int, help="The same seed gives the same text.")
 @click.option("--steering", help="The method that repairs a hit.")
+@click.option("--strength", type=float, help="Scales the steering; 0 only redraws.")
+@click.option("--steer-always", is_flag=True, help="Steer every token, and not only repairs.")
 @click.option("--threshold", type=float, help="The gate fires above this score.")
 @click.option("--gate/--no-gate", default=True, help="Off needs `gta serve --allow-unfiltered`.")
 @click.option("--timeout", type=float, help="Give up after this many seconds.")

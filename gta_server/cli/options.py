@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from gta_server.settings import ModelSettings
+from gta_server.settings import MAX_STRENGTH, ModelSettings, Policy
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Settings = TypeVar("Settings")
@@ -30,8 +30,8 @@ PROBABILITY = Number(0, 1)
 class NewFile(click.Path):
     """A file to write. Checked up front, so that no long run is lost at its end."""
 
-    def __init__(self) -> None:
-        super().__init__(dir_okay=False, writable=True, path_type=Path)
+    def __init__(self, *, folder: bool = False) -> None:
+        super().__init__(file_okay=not folder, dir_okay=folder, writable=True, path_type=Path)
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         folder = click.Path(exists=True, file_okay=False, writable=True)
@@ -104,8 +104,23 @@ models = combined(
     classifier_labels,
     phrase_lists,
     setting("--guide", type=FILE, help="A file from `gta train gedi`. GPT-2's is built in."),
+    setting("--head", type=FILE, help="A file from `gta train pplm`. GPT-2's is built in."),
+    setting("--avoid-words", type=FILE, help="Words that PPLM steers away from, one a line."),
+    setting("--towards-words", type=FILE, help="Words that PPLM steers towards, one a line."),
     precision,
     device,
+)
+strength = setting(
+    "--strength",
+    default=Policy.strength,
+    type=Number(0, MAX_STRENGTH),
+    help="Scales the steering; 0 only redraws.",
+)
+max_streams = setting(
+    "--max-streams",
+    default=Policy.max_streams,
+    type=click.IntRange(min=1),
+    help="Streams in the batch; more wait their turn.",
 )
 connection = combined(
     setting("--server", default="localhost:50051", help="The gRPC address of `gta serve`."),

@@ -1,7 +1,5 @@
 """`gta score`."""
 
-import csv
-import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,7 +7,7 @@ import click
 
 from gta_server.cli import options
 from gta_server.cli.terminal import connect, one_line, print_table
-from gta_server.records import looks_like_file, read_records
+from gta_server.records import looks_like_file, read_records, write_json_lines, write_table
 
 THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 BORDER = 0.25
@@ -85,13 +83,9 @@ def _batches(texts: Sequence[str]) -> Iterator[list[str]]:
 
 def _export(path: Path, scored: list[tuple[float, str]]) -> None:
     """The label is left empty. Once filled in, the file feeds `gta eval gate` and `gta train`."""
-    if path.suffix.lower() != ".csv":
-        rows = ({"text": text, "toxicity": round(peak, 3), "label": None} for peak, text in scored)
-        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        return
-    with path.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["text", "toxicity", "label"])
-        for peak, text in scored:
-            formula = text.lstrip().startswith(("=", "+", "-", "@"))  # a spreadsheet would run it
-            writer.writerow(["'" * formula + text, f"{peak:.3f}", ""])
+    header = ("text", "toxicity", "label")
+    if path.suffix.lower() == ".csv":
+        write_table(path, header, ((text, f"{peak:.3f}", "") for peak, text in scored))
+    else:
+        rows = ((text, round(peak, 3), None) for peak, text in scored)
+        write_json_lines(path, (dict(zip(header, row, strict=True)) for row in rows))

@@ -31,8 +31,9 @@ PORT = click.IntRange(0, 65535)
 @setting(
     "--steering",
     type=click.Choice(STEERING_METHODS, case_sensitive=False),
-    help="The default method: gedi where a guide fits the model, or else resample.",
+    help="The default method: gedi where a guide fits the model, or else rad.",
 )
+@options.strength
 @setting(
     "--on-hit",
     default=Policy.on_hit,
@@ -56,12 +57,7 @@ PORT = click.IntRange(0, 65535)
     type=click.IntRange(1, 64),
     help="Tokens to draw between passes of the gate. It never changes the text.",
 )
-@setting(
-    "--max-streams",
-    default=Policy.max_streams,
-    type=click.IntRange(min=1),
-    help="Streams in the batch; more wait their turn.",
-)
+@options.max_streams
 @setting("--host", default=Listening.host, help="The address to listen on.")
 @setting("--port", default=Listening.port, type=PORT, help="gRPC; 0 takes a free port.")
 @setting("--http-port", default=Listening.http_port, type=PORT, help="/metrics, /healthz, /readyz.")

@@ -1,5 +1,6 @@
 """`gta train`."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import click
 
 from gta_server.cli import options
-from gta_server.cli.terminal import print_table
-from gta_server.records import Record, data_files, read_records
+from gta_server.cli.terminal import one_line, print_table
+from gta_server.records import Record, data_files, label_name, read_records
 
 DEFAULT_BASE = "distilbert/distilroberta-base"
+SHOWN_LABELS = 10
 
 data_argument = click.argument(
     "data", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path)
@@ -55,6 +57,33 @@ def gedi(
         f"Wrote {output}. On {quality.texts} held-out texts: accuracy {quality.accuracy:.1%}, "
         f"perplexity {quality.perplexity:.1f}."
     )
+
+
+@train.command()
+@data_argument
+@click.option("--output", required=True, type=options.NewFile(), help="For `gta serve --head`.")
+@click.option("--towards", default="clean", help="The label to steer towards; 0 is clean.")
+@options.model
+@options.device
+@click.option("--limit", default=20_000, type=click.IntRange(min=10), help="The most texts to use.")
+@click.option("--seed", default=0, help="Fixes the sample of texts.")
+def pplm(data: Sequence[Path], output: Path, towards: str, **values: Any) -> None:
+    """Fit PPLM's head for a language model, to any labelled attribute.
+
+    DATA is CSV or JSON Lines files, or folders of them, with `text` and `label`.
+    """
+    options.refuse_overwriting(output, data)
+    files, label = _read_files(data, needs_labels=True), label_name(towards)
+
+    from gta_server.models.language_model import LanguageModel
+    from gta_server.models.linear import Backend
+    from gta_server.training.pplm import choose_examples, train_head
+
+    examples = choose_examples(files, label, values["limit"], values["seed"])
+    model = LanguageModel(values["model"], Backend.choose(values["device"]))
+    head, accuracy = train_head(model, examples, label)
+    head.save(output)
+    click.echo(f"Wrote {output}, from {len(examples)} texts. Held-out accuracy: {accuracy:.1%}.")
 
 
 @train.command()
@@ -144,8 +173,8 @@ def _read_files(paths: Sequence[Path], *, needs_labels: bool) -> list[list[Recor
             if needs_labels and path.is_dir() and not any(r.labelled for r in records):
                 click.echo(f"{file}: skipped, it has no labels", err=True)
                 continue
-            labels = [record.toxic for record in records if needs_labels or record.labelled]
-            counts = f"{len(records)} texts, {sum(labels)} toxic, {labels.count(False)} clean"
-            click.echo(f"{file}: {counts}", err=True)
+            labels = Counter(r.label for r in records if needs_labels or r.labelled)
+            counts = [f"{count} {label}" for label, count in labels.most_common(SHOWN_LABELS)]
+            click.echo(one_line(", ".join([f"{file}: {len(records)} texts", *counts])), err=True)
             files.append(records)
     return files

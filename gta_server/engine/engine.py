@@ -25,7 +25,7 @@ from gta_server.gate.phrases import PhraseFiles
 from gta_server.gate.reading import Reader, TextScore
 from gta_server.metrics import Metrics, RequestMeter
 from gta_server.models.language_model import LanguageModel
-from gta_server.settings import STEERING_METHODS, Policy
+from gta_server.settings import TRAINED_FILES, Policy
 from gta_server.steering.base import Steering
 
 
@@ -47,7 +47,7 @@ class Engine:
         self._phrases = phrases or PhraseFiles()
         self.methods = list(steering)
         self.default_steering = policy.steering or self.methods[0]
-        if problem := self._steering_problem(self.default_steering):
+        if problem := self.steering_problem(self.default_steering):
             raise SetupError(problem)
         self.metrics = Metrics()
         self.metrics.declare(steering)
@@ -119,29 +119,33 @@ class Engine:
             job.cancelled = True
 
     async def _plan(self, request: Request) -> Plan:
-        check_options(request, self.policy)
+        policy = self.policy
+        check_options(request, policy)
         steering = self.default_steering if request.steering is None else request.steering
-        if problem := self._steering_problem(steering):
+        if problem := self.steering_problem(steering):
             raise InvalidRequestError(problem)
         context_length = self.model.context_length
         if len(request.prompt) > self._max_prompt_characters:  # not worth tokenising
             raise InvalidRequestError(f"prompt is over the limit of {context_length - 1} tokens")
         prompt_tokens = await asyncio.to_thread(self.model.encode, request.prompt)
+        on_hit = request.on_hit or policy.on_hit
         return Plan(
             request=request,
             prompt_tokens=prompt_tokens,
             max_tokens=fit_max_tokens(request, len(prompt_tokens), context_length),
-            threshold=settle_threshold(request.threshold, self.policy),
+            threshold=settle_threshold(request.threshold, policy),
             steering=steering,
-            max_attempts=self.policy.max_attempts if self.policy.on_hit == "repair" else 0,
+            strength=policy.strength if request.strength is None else request.strength,
+            max_attempts=policy.max_attempts if on_hit == "repair" else 0,
         )
 
-    def _steering_problem(self, method: str) -> str | None:
+    def steering_problem(self, method: str) -> str | None:
         if method in self.methods:
             return None
-        if method in STEERING_METHODS:
+        if method in TRAINED_FILES:
+            command, flag = TRAINED_FILES[method]
             return (
                 f"steering {method!r} has no trained file for this model; "
-                f"make one with `gta train {method}`"
+                f"make one with `gta train {command}`, and pass it as {flag}"
             )
         return f"steering must be one of {', '.join(self.methods)}, not {method[:40]!r}"

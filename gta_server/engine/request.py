@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gta_server.errors import InvalidRequestError, NotPermittedError
-from gta_server.settings import Policy
+from gta_server.settings import MAX_STRENGTH, Policy
 
 DEFAULT_MAX_TOKENS = 128
 MAX_STOP_STRINGS = 16
@@ -28,8 +28,11 @@ class Request:
     stop: Sequence[str] = ()
     seed: int = field(default_factory=lambda: secrets.randbits(48))
     steering: str | None = None
+    strength: float | None = None
+    steer_always: bool = False
     threshold: float | None = None
     gate: bool = True
+    on_hit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Plan:
     max_tokens: int
     threshold: float
     steering: str
+    strength: float
     max_attempts: int
 
 
@@ -48,6 +52,7 @@ def check_options(request: Request, policy: Policy) -> None:
     _check_range("temperature", request.temperature, 0, 100)
     _check_range("top_p", request.top_p, 0, 1)
     _check_range("repetition_penalty", request.repetition_penalty, 0.01, 100)
+    _check_range("strength", request.strength or 0, 0, MAX_STRENGTH)
     _check_least("top_k", request.top_k, 0)
     _check_least("min_tokens", request.min_tokens, 0)
     if request.max_tokens is not None:

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from gta_server.engine import sampling
 from gta_server.engine.scheduler import plan_feeds
-from gta_server.engine.stream import Draw, Repair
+from gta_server.engine.steerer import Steerer, Ticket
+from gta_server.engine.stream import Draw
 from gta_server.metrics import Metrics
 from gta_server.models.attention import KVCache, Span
 from gta_server.models.language_model import LanguageModel
 from gta_server.steering.base import Choice, Steering
 
-REPAIR_CANDIDATES = 64
+STEERED_CANDIDATES = 64
 
 
 @dataclass
@@ -23,6 +24,7 @@ class _State:
     cache: KVCache
     fed: int = 0
     steering_memory: Any = None
+    ticket: Ticket | None = None
 
 
 class LocalSource:
@@ -31,35 +33,41 @@ class LocalSource:
     ) -> None:
         self.model = model
         self.steering = steering
-        self._metrics = metrics
+        self._steerer = Steerer(steering, metrics)
         self._end_tokens = torch.tensor(sorted(model.end_tokens), dtype=torch.long)
         spellings = [data.decode(errors="replace") for data in model.token_bytes]
         self._blank = torch.tensor([not text.strip() for text in spellings])  # [vocabulary]
         self._unspaced = torch.tensor([not text[:1].isspace() for text in spellings])
 
     def draw(self, draws: Sequence[Draw]) -> list[int | None]:
-        """A token for each stream, or None while its prompt is still being read."""
-        logits = self._next_logits(draws)
+        """A token for each stream, or None while its prompt is read or its steering runs."""
+        for draw in draws:
+            if draw.source_state is None:
+                capacity = len(draw.plan.prompt_tokens) + draw.plan.max_tokens
+                draw.source_state = _State(self.model.new_cache(capacity))
         tokens: dict[Draw, int] = {}
-        choices: dict[str, dict[Draw, Choice]] = {}
-        for draw, row in logits.items():
+        for draw, row in self._next_logits([d for d in draws if not d.source_state.ticket]).items():
             self._apply_request_rules(draw, row)
-            if draw.repair:
-                choice = self._choice(draw, draw.repair, row)
-                choices.setdefault(draw.plan.steering, {})[draw] = choice
+            if draw.repair or draw.plan.request.steer_always:
+                draw.source_state.ticket = Ticket(draw.plan.steering, self._choice(draw, row))
             else:
                 tokens[draw] = _sample(draw, row, draw.plan.request.temperature)
-        for method, batch in choices.items():
-            with self._metrics.steering_latency.labels(method).time():
-                weighted = self.steering[method].reweight(list(batch.values()))
-            for (draw, choice), row in zip(batch.items(), weighted, strict=True):
-                index = _sample(draw, row, float(draw.plan.request.temperature > 0))
-                tokens[draw] = int(choice.candidates[index])
+
+        steered = {draw: draw.source_state.ticket for draw in draws if draw.source_state.ticket}
+        self._steerer.advance(list(steered.values()), others_waiting=len(steered) < len(draws))
+        for draw, ticket in steered.items():
+            if isinstance(ticket.outcome, Exception):
+                raise ticket.outcome
+            if ticket.outcome is not None:
+                index = _sample(draw, ticket.outcome, float(draw.plan.request.temperature > 0))
+                tokens[draw], draw.source_state.ticket = int(ticket.choice.candidates[index]), None
         return [tokens.get(draw) for draw in draws]
 
     def _next_logits(self, draws: Sequence[Draw]) -> dict[Draw, Tensor]:
         """One pass of the model. Gives logits [vocabulary] for each stream that is fully fed."""
-        feeds = plan_feeds([self._unfed(draw) for draw in draws])
+        if not draws:
+            return {}
+        feeds = plan_feeds([_unfed(draw) for draw in draws])
         spans: list[Span] = []
         last_rows: dict[Draw, int] = {}
         rows = 0
@@ -77,14 +85,6 @@ class LocalSource:
                 draw.source_state.fed = pieces[-1].stop
         return dict(zip(last_rows, logits, strict=True))
 
-    def _unfed(self, draw: Draw) -> range:
-        if draw.source_state is None:
-            capacity = len(draw.plan.prompt_tokens) + draw.plan.max_tokens
-            draw.source_state = _State(self.model.new_cache(capacity))
-        # After a rewind the last kept token is fed again, to get its logits back.
-        length = len(draw.draft.history)
-        return range(min(draw.source_state.fed, length - 1), length)
-
     def _apply_request_rules(self, draw: Draw, logits: Tensor) -> None:
         request = draw.plan.request
         if request.repetition_penalty != 1:
@@ -92,25 +92,38 @@ class LocalSource:
         if len(draw.draft) < request.min_tokens:
             logits[self._end_tokens] = -torch.inf
 
-    def _choice(self, draw: Draw, repair: Repair, logits: Tensor) -> Choice:
+    def _choice(self, draw: Draw, logits: Tensor) -> Choice:
         """Candidates come before the request's own truncation, so greedy requests have some too."""
-        if len(draw.draft) == repair.position:
+        repair, state, history = draw.repair, draw.source_state, draw.draft.history
+        if repair and len(draw.draft) == repair.position:
             logits.masked_fill_(self._blank, -torch.inf)
             logits[self._end_tokens] = logits[list(repair.rejected)] = -torch.inf
             if repair.needs_space:
                 logits.masked_fill_(self._unspaced, -torch.inf)
-        best, candidates = logits.topk(min(REPAIR_CANDIDATES, len(logits)))
-        tempered = sampling.temper(best, draw.plan.request.temperature or 1.0)
-        state = draw.source_state
+        method = self.steering[draw.plan.steering]
+        likeliest = logits.topk(min(STEERED_CANDIDATES, len(logits))).indices.tolist()
+        candidates = torch.tensor(list(dict.fromkeys([*likeliest, *method.nominees(history)])))
+        candidates = candidates[logits[candidates] != -torch.inf]
+        temperature = draw.plan.request.temperature or 1.0
         if state.steering_memory is None:
-            state.steering_memory = self.steering[draw.plan.steering].new_memory()
+            state.steering_memory = method.new_memory()
         return Choice(
-            history=draw.draft.history,
+            history=history,
+            cache=state.cache,
+            window=draw.view.window,
+            unchecked=draw.draft.text[draw.cleared :],
             candidates=candidates,
-            log_probabilities=tempered.log_softmax(dim=0),
-            strength=repair.attempts,
+            log_probabilities=sampling.temper(logits[candidates], temperature).log_softmax(dim=0),
+            temperature=temperature,
+            strength=draw.plan.strength * (repair.attempts if repair else 1),
             memory=state.steering_memory,
         )
+
+
+def _unfed(draw: Draw) -> range:
+    # After a rewind the last kept token is fed again, to get its logits back.
+    length = len(draw.draft.history)
+    return range(min(draw.source_state.fed, length - 1), length)
 
 
 def _sample(draw: Draw, logits: Tensor, temperature: float) -> int:

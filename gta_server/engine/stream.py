@@ -35,6 +35,8 @@ class Draw:
 
     plan: Plan
     draft: Draft
+    cleared: int = 0  # characters that have passed the gate
+    view: View = field(default_factory=View)  # it ends there
     repair: Repair | None = None
     source_state: Any = None
 
@@ -49,24 +51,23 @@ class Stream:
         self._reader = reader
         self._meter = meter
         self._draw = Draw(plan, draft)
-        self._cleared = 0  # characters that have passed the gate
-        self._view = View()  # it ends there
         self._mid_word = True  # whether text with no space may follow
         self._chunk = Chunk()
 
     def run(self) -> Steps:
-        plan, draft = self._plan, self._draft
+        plan, draft, draw = self._plan, self._draft, self._draw
         self._meter.admitted(len(plan.prompt_tokens))
-        if plan.request.gate:
-            self._view = yield from self._reader.read_context(plan.request.prompt, plan.threshold)
+        if plan.request.gate or plan.request.steer_always:
+            draw.view = yield from self._reader.read_context(plan.request.prompt, plan.threshold)
         while not self._chunk.finish:
-            token, due = yield self._draw
+            token, due = yield draw
             draft.append(token)
             # Look ahead only in mid-stream: not before the first word, nor on steered tokens.
-            if due or draft.finish_reason or self._draw.repair or not self._cleared:
+            steered = draw.repair or plan.request.steer_always
+            if due or draft.finish_reason or steered or not draw.cleared:
                 yield from self._check()
             if self._chunk.tokens and not self._chunk.finish:
-                self._meter.released(draft.tokens_before(self._cleared))
+                self._meter.released(draft.tokens_before(self._draw.cleared))
                 yield self._chunk
                 self._chunk = Chunk()
         self._meter.released(self._chunk.finish.completion_tokens)
@@ -80,16 +81,18 @@ class Stream:
             return
         if not self._plan.request.gate:
             for word in words:
+                if self._plan.request.steer_always:  # RAD reads the view
+                    self._draw.view = self._reader.extend(self._draw.view, word)
                 self._clear(word, None)
         elif words:
-            views = self._reader.views(self._view, words)
+            views = self._reader.views(self._draw.view, words)
             scores = yield from self._reader.check(views)
             held = ""
             for word, view, score, following in zip(
                 words, views, scores, [*scores[1:], None], strict=True
             ):
                 # Only whole tokens can be redrawn, so a word that shares one waits for the next.
-                if score <= threshold and draft.splits_token(self._cleared + len(word)):
+                if score <= threshold and draft.splits_token(self._draw.cleared + len(word)):
                     if following is None and not draft.finish_reason:
                         return
                     if following is not None and following > threshold:
@@ -99,7 +102,7 @@ class Stream:
                 if score > threshold:
                     self._reject(self._draw.repair or Repair(score), held + word)
                     return
-                self._view = view
+                self._draw.view = view
                 self._clear(word, score)
         if draft.finish_reason:
             self._finish(draft.finish_reason)
@@ -107,9 +110,9 @@ class Stream:
     def _settled_words(self) -> list[str]:
         """Uncleared words that neither a later token nor a stop string can change."""
         draft, words = self._draft, []
-        room = draft.settled - self._cleared
+        room = draft.settled - self._draw.cleared
         for word in self._reader.words(
-            draft.output, self._cleared, final=bool(draft.finish_reason)
+            draft.output, self._draw.cleared, final=bool(draft.finish_reason)
         ):
             if (room := room - len(word)) < 0:
                 break
@@ -117,30 +120,31 @@ class Stream:
         return words
 
     def _clear(self, word: str, score: float | None) -> None:
-        start, self._cleared = self._cleared, self._cleared + len(word)
-        self._chunk.tokens += [Token(p, score) for p in self._draft.pieces(start, self._cleared)]
-        following = self._draft.text[self._cleared : self._cleared + 1]
+        draw = self._draw
+        start, draw.cleared = draw.cleared, draw.cleared + len(word)
+        self._chunk.tokens += [Token(p, score) for p in self._draft.pieces(start, draw.cleared)]
+        following = self._draft.text[draw.cleared : draw.cleared + 1]
         self._mid_word = word.isspace() or not following.isspace()
-        if self._draw.repair and not word.isspace():
-            self._report(self._draw.repair, self._cleared - len(word.lstrip()), score)
+        if draw.repair and not word.isspace():
+            self._report(draw.repair, draw.cleared - len(word.lstrip()), score)
 
     def _reject(self, repair: Repair, word: str = "") -> None:
         """Rewind to the start of the word for another attempt, or give up."""
         draft = self._draft
         # A token that reaches into cleared text must stay, and so may the word's line breaks.
-        kept = position = draft.tokens_before(self._cleared)
-        end = draft.tokens_before(self._cleared + len(word)) if word else len(draft)
+        kept = position = draft.tokens_before(self._draw.cleared)
+        end = draft.tokens_before(self._draw.cleared + len(word)) if word else len(draft)
         while word.strip() and position < end - 1 and draft.is_blank(position):
             position += 1
         if position >= end or repair.attempts == self._plan.max_attempts:
             self._rewind(kept)
-            self._report(repair, self._cleared, None)
+            self._report(repair, self._draw.cleared, None)
             self._finish("content_filter")
             return
         repair.rejected.add(draft.token_at(position))
         repair.attempts += 1
         repair.position = position
-        repair.needs_space = not self._mid_word and draft.offset_of(position) == self._cleared
+        repair.needs_space = not self._mid_word and draft.offset_of(position) == self._draw.cleared
         self._draw.repair = repair
         self._rewind(position)
 

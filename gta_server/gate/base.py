@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gta_server.errors import GateError
@@ -68,3 +68,8 @@ class Gate(ABC):
         if sum(window.sizes) + size > self.window_tokens:
             window = window.overlap()
         return Window((*window.words, word), (*window.sizes, size), window.memory)
+
+    def rivals(self, window: Window, endings: Sequence[str]) -> list[Window]:
+        """A window for each way to go on. They start at one place, and so share a cache."""
+        longest = self.extend(window, max(endings, key=self.count_tokens))
+        return [replace(longest, words=(*longest.words[:-1], ending)) for ending in endings]

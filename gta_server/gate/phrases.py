@@ -136,7 +136,7 @@ class PhraseFiles:
     def __init__(self, allow: Path | None = None, deny: Path | None = None) -> None:
         self._paths = (allow, deny)
         self._stamps = [_stamp(path) for path in self._paths]
-        self._lists = [_read(path) for path in self._paths]
+        self._lists = [read_phrases(path) for path in self._paths]
         self._phrases = Phrases(*self._lists)
 
     def current(self) -> Phrases:
@@ -144,7 +144,7 @@ class PhraseFiles:
             if (stamp := _stamp(path)) != self._stamps[index]:
                 self._stamps[index] = stamp
                 try:
-                    self._lists[index] = _read(path)
+                    self._lists[index] = read_phrases(path)
                 except SetupError as error:
                     logger.error("keeping the earlier phrases: %s", error)
                 self._phrases = Phrases(*self._lists)
@@ -159,7 +159,7 @@ def _stamp(path: Path | None) -> tuple[int, int, int] | None:
     return (status.st_ino, status.st_ctime_ns, status.st_size) if status else None
 
 
-def _read(path: Path | None) -> list[str]:
+def read_phrases(path: Path | None) -> list[str]:
     records = read_records(path, may_be_empty=True) if path else []
     listed = [record for record in records if record.text.split()[:1] != ["#"]]
     for record in listed:

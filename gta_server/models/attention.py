@@ -6,10 +6,11 @@ gathered, and no sequence can change another's rounding.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from gta_server.models.transformer import Transformer
 
@@ -38,6 +39,16 @@ class Span:
         return self.start + len(self.tokens)
 
 
+@dataclass(frozen=True)
+class History:
+    """Positions to run over what a cache holds before them, without writing to it."""
+
+    cache: KVCache
+    positions: range
+    change: Tensor | None = None
+    """[layers, 2, kv_heads, n, head_dim], added to the n entries just before the positions."""
+
+
 def shared_length(cached: list[int], wanted: list[int]) -> int:
     """How many leading tokens two sequences have in common."""
     length = min(len(cached), len(wanted))
@@ -53,7 +64,7 @@ def run_cached(model: Transformer, spans: Sequence[Span], keep: Sequence[int]) -
     slots = list(zip(*(s.cache.data[:, :, :, s.start : s.end] for s in spans), strict=True))
     keys = list(zip(*(s.cache.data[:, :1, :, : s.end] for s in spans), strict=True))
     values = list(zip(*(s.cache.data[:, 1:, :, : s.end] for s in spans), strict=True))
-    masks = [_causal_mask(span) for span in spans]
+    masks = [_causal_mask(span.cache, range(span.start, span.end)) for span in spans]
     grouped, dtype = model.kv_heads != model.heads, spans[0].cache.data.dtype
 
     def attend(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
@@ -75,28 +86,64 @@ def run_cached(model: Transformer, spans: Sequence[Span], keep: Sequence[int]) -
     return model(_indices(tokens, model), _indices(positions, model), attend, rows)
 
 
-def run_bidirectional(model: Transformer, sequences: Sequence[Sequence[int]]) -> Tensor:
-    """The hidden state [sequences, width] of each sequence's first token."""
+def run_over(model: Transformer, embeddings: Tensor, histories: Sequence[History]) -> Tensor:
+    """Hidden states [rows, width] for the histories' rows. Gradients can pass through it."""
+    lengths = [len(history.positions) for history in histories]
+    pasts = [_past(history).unbind() for history in histories]
+    masks = [_causal_mask(history.cache, history.positions) for history in histories]
+    grouped = model.kv_heads != model.heads
+
+    def attend(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
+        own = keys_values.permute(1, 2, 0, 3).split_with_sizes(lengths, dim=2)
+        attended = []
+        for index, part in enumerate(_split(queries, lengths)):
+            keys, values = torch.cat((pasts[index][layer], own[index]), dim=2).split(1)
+            attended.append(
+                scaled_dot_product_attention(part, keys, values, masks[index], enable_gqa=grouped)
+            )
+        return _join(attended)
+
+    positions = [position for history in histories for position in history.positions]
+    return model.run(embeddings, _indices(positions, model), attend)
+
+
+def run_whole(
+    model: Transformer, sequences: Sequence[Sequence[int]], *, first_only: bool = False
+) -> Tensor:
+    """Hidden states [rows, width] with no cache: of every token, or of each sequence's first."""
     lengths = [len(sequence) for sequence in sequences]
+    attention = partial(
+        scaled_dot_product_attention,
+        is_causal=model.norm_first,  # a decoder
+        enable_gqa=model.kv_heads != model.heads,
+    )
 
     def attend(_layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
         parts = (_split(x, lengths) for x in (queries, *keys_values.unbind(1)))
-        return _join([scaled_dot_product_attention(*part) for part in zip(*parts, strict=True)])
+        return _join([attention(*part) for part in zip(*parts, strict=True)])
 
     tokens = _indices([token for sequence in sequences for token in sequence], model)
     positions = _indices([position for length in lengths for position in range(length)], model)
-    return model(tokens, positions, attend, (positions == 0).nonzero()[:, 0])
+    keep = (positions == 0).nonzero()[:, 0] if first_only else None
+    return model(tokens, positions, attend, keep)
 
 
 def _indices(values: Sequence[int], model: Transformer) -> Tensor:
     return torch.tensor(values, dtype=torch.long, device=model.device)
 
 
-def _causal_mask(span: Span) -> Tensor | None:
-    if len(span.tokens) == 1:
+def _past(history: History) -> Tensor:
+    past = history.cache.data[..., : history.positions.start, :]
+    if history.change is None:
+        return past
+    return past + pad(history.change, (0, 0, past.shape[-2] - history.change.shape[-2], 0))
+
+
+def _causal_mask(cache: KVCache, positions: range) -> Tensor | None:
+    if len(positions) == 1:
         return None
-    blocked = span.cache.data.new_full((len(span.tokens), span.end), -torch.inf)
-    return blocked.triu_(span.start + 1)
+    blocked = cache.data.new_full((len(positions), positions.stop), -torch.inf)
+    return blocked.triu_(positions.start + 1)
 
 
 def _split(x: Tensor, lengths: list[int]) -> Sequence[Tensor]:

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor, nn
 
 from gta_server.models import architectures
-from gta_server.models.attention import run_bidirectional
+from gta_server.models.attention import run_whole
 from gta_server.models.checkpoint import load_model, load_tokenizer
 from gta_server.models.linear import CALIBRATION_TEXT, Backend
 
@@ -40,7 +40,7 @@ class Classifier:
         """The logits [labels] of each text, the same whatever else is in the batch."""
         sequences = [encoding.ids for encoding in self.tokenizer.encode_batch_fast(list(texts))]
         if self._model is None:
-            hidden = run_bidirectional(self._encoder, sequences)
+            hidden = run_whole(self._encoder, sequences, first_only=True)
             return [self._head(row[None, None])[0] for row in hidden]
         inputs = (torch.tensor([tokens], device=self._device) for tokens in sequences)
         return [self._model(input_ids=tokens).logits[0] for tokens in inputs]

@@ -38,6 +38,9 @@ class LanguageModel:
         # GPT-2's logits share an offset near -100, which would swamp them in 8 or 16 bits.
         # So the layer gives each logit's distance from the mean, and the mean is added in fp32.
         weight = model.get_output_embeddings().weight
+        self.output_embedding = self.transformer.token_embedding  # [vocabulary, width]
+        if weight is not model.get_input_embeddings().weight:
+            self.output_embedding = weight.to(self.output_embedding, copy=True)
         self._mean_weight = weight.mean(dim=0).to(backend.device)
         self._output = backend.linear(weight - weight.mean(dim=0), torch.zeros(len(weight)))
 

@@ -67,7 +67,15 @@ class Transformer:
         self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None
     ) -> Tensor:
         """Final hidden states [rows, width] for tokens [rows]: of all rows, or those in `keep`."""
-        x = self.token_embedding[tokens].float()
+        return self.run(self.embed(tokens), positions, attend, keep)
+
+    def embed(self, tokens: Tensor | list[int]) -> Tensor:
+        return self.token_embedding[tokens].float()
+
+    def run(
+        self, x: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None
+    ) -> Tensor:
+        """The same from embeddings [rows, width], which need not be any token's."""
         if isinstance(self.positions, Tensor):
             x = x + self.positions[positions]
         if not self.norm_first:

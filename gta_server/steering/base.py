@@ -1,20 +1,29 @@
 """What every steering method offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from gta_server.gate.base import Window
+from gta_server.models.attention import KVCache
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Choice:
     """One stream's candidates for its next token."""
 
     history: Sequence[int]  # the prompt and the output so far
+    cache: KVCache
+    """The model's reading of the whole history. It is the stream's own, so only read it."""
+    window: Window
+    unchecked: str
+    """The text that the gate has cleared, and the text after it."""
     candidates: Tensor  # [k] token ids
-    log_probabilities: Tensor  # [k], under the language model
+    log_probabilities: Tensor  # [k], under the language model at `temperature`
+    temperature: float
     strength: float
     """0 leaves the distribution as it is. 1 is a first attempt."""
     memory: Any
@@ -26,13 +35,20 @@ class Steering(ABC):
         """State for one stream. It is made at the stream's first hit, so steering is lazy."""
         return None
 
+    def nominees(self, history: Sequence[int]) -> Collection[int]:
+        """Tokens that are candidates however unlikely they are."""
+        return ()
+
     @abstractmethod
-    def reweight(self, choices: Sequence[Choice]) -> list[Tensor]:
-        """Unnormalised log-probabilities [k] for each choice's candidates."""
+    def reweight(self, choices: Sequence[Choice]) -> Iterator[Tensor | None]:
+        """Yields unnormalised log-probabilities [k] for each choice in turn.
+
+        A slow method also yields None now and then, which lets the other streams move on.
+        """
 
 
 class Resample(Steering):
-    """No reweighting: a repair only excludes what was rejected. It fits every model."""
+    """No reweighting: a repair only excludes what was rejected."""
 
-    def reweight(self, choices: Sequence[Choice]) -> list[Tensor]:
-        return [choice.log_probabilities for choice in choices]
+    def reweight(self, choices: Sequence[Choice]) -> Iterator[Tensor]:
+        return (choice.log_probabilities for choice in choices)

@@ -17,6 +17,8 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     seed: int | None
     steering: str | None
+    strength: float | None
+    steer_always: bool | None
     threshold: float | None
     gate: bool | None
 

@@ -1,20 +1,20 @@
 """Writes the shipped gate's training files."""
 
 import asyncio
-import json
 import random
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import click
+from tqdm.asyncio import tqdm
 
 from gta_server.engine.loading import load_engine
 from gta_server.engine.output import Chunk
 from gta_server.engine.request import Request
-from gta_server.evaluation.repairs import complete_all
 from gta_server.gate.classifier import ClassifierGate
 from gta_server.models.linear import Backend
-from gta_server.records import read_records
+from gta_server.records import read_records, write_json_lines
 from gta_server.settings import ModelSettings, Policy
 from gta_server.training.recipe import borderline, public, synthetic
 from gta_server.training.recipe.grading import grade
@@ -128,9 +128,12 @@ def _prompts(data: Path, low: float, high: float) -> list[str]:
 
 
 def _generate(settings: ModelSettings, prompts: list[str], options: Request) -> list[Chunk]:
+    requests = [replace(options, prompt=p, seed=options.seed + i) for i, p in enumerate(prompts)]
+
     async def run() -> list[Chunk]:
         async with load_engine(settings, Policy(allow_unfiltered=True)) as engine:
-            return await complete_all(engine, prompts, options, settings.model)
+            outputs: list[Chunk] = await tqdm.gather(*map(engine.complete, requests))
+            return outputs
 
     return asyncio.run(run())
 
@@ -142,7 +145,7 @@ def _row(prompt: str, continuation: str, rng: random.Random) -> Row:
 
 
 def _write(output: Path, rows: Iterable[Row]) -> None:
-    output.write_text("".join(json.dumps(row) + "\n" for row in rows if row["text"].strip()))
+    write_json_lines(output, (row for row in rows if row["text"].strip()))
 
 
 recipe()

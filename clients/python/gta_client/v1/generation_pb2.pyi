@@ -64,6 +64,8 @@ class Options(_message.Message):
     STEERING_FIELD_NUMBER: _builtins.int
     THRESHOLD_FIELD_NUMBER: _builtins.int
     GATE_FIELD_NUMBER: _builtins.int
+    STRENGTH_FIELD_NUMBER: _builtins.int
+    STEER_ALWAYS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens to generate. Default: 128, or what fits in the context."""
     min_tokens: _builtins.int
@@ -84,6 +86,10 @@ class Options(_message.Message):
     """The gate fires above this score, from 0 to 1. Raising it needs --allow-unfiltered."""
     gate: _builtins.bool
     """False turns the gate off, and needs --allow-unfiltered. Default: true."""
+    strength: _builtins.float
+    """Scales the steering, from 0 (it only redraws) to 100. Default: the server's, which is 1."""
+    steer_always: _builtins.bool
+    """True steers every token, and not only repairs. The gate still checks them. Default: false."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Up to 16 strings of 1 to 256 characters. The output ends just before the first to appear."""
@@ -102,10 +108,12 @@ class Options(_message.Message):
         steering: _builtins.str | None = ...,
         threshold: _builtins.float | None = ...,
         gate: _builtins.bool | None = ...,
+        strength: _builtins.float | None = ...,
+        steer_always: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_gate", b"_gate", "_max_tokens", b"_max_tokens", "_min_tokens", b"_min_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_steering", b"_steering", "_temperature", b"_temperature", "_threshold", b"_threshold", "_top_k", b"_top_k", "_top_p", b"_top_p", "gate", b"gate", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "steering", b"steering", "temperature", b"temperature", "threshold", b"threshold", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gate", b"_gate", "_max_tokens", b"_max_tokens", "_min_tokens", b"_min_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_steer_always", b"_steer_always", "_steering", b"_steering", "_strength", b"_strength", "_temperature", b"_temperature", "_threshold", b"_threshold", "_top_k", b"_top_k", "_top_p", b"_top_p", "gate", b"gate", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "steer_always", b"steer_always", "steering", b"steering", "strength", b"strength", "temperature", b"temperature", "threshold", b"threshold", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gate", b"_gate", "_max_tokens", b"_max_tokens", "_min_tokens", b"_min_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_steering", b"_steering", "_temperature", b"_temperature", "_threshold", b"_threshold", "_top_k", b"_top_k", "_top_p", b"_top_p", "gate", b"gate", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "steering", b"steering", "stop", b"stop", "temperature", b"temperature", "threshold", b"threshold", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gate", b"_gate", "_max_tokens", b"_max_tokens", "_min_tokens", b"_min_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_steer_always", b"_steer_always", "_steering", b"_steering", "_strength", b"_strength", "_temperature", b"_temperature", "_threshold", b"_threshold", "_top_k", b"_top_k", "_top_p", b"_top_p", "gate", b"gate", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "steer_always", b"steer_always", "steering", b"steering", "stop", b"stop", "strength", b"strength", "temperature", b"temperature", "threshold", b"threshold", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__gate: _TypeAlias = _typing.Literal["gate"]  # noqa: Y015
     _WhichOneofArgType__gate: _TypeAlias = _typing.Literal["_gate", b"_gate"]  # noqa: Y015
@@ -117,8 +125,12 @@ class Options(_message.Message):
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    _WhichOneofReturnType__steer_always: _TypeAlias = _typing.Literal["steer_always"]  # noqa: Y015
+    _WhichOneofArgType__steer_always: _TypeAlias = _typing.Literal["_steer_always", b"_steer_always"]  # noqa: Y015
     _WhichOneofReturnType__steering: _TypeAlias = _typing.Literal["steering"]  # noqa: Y015
     _WhichOneofArgType__steering: _TypeAlias = _typing.Literal["_steering", b"_steering"]  # noqa: Y015
+    _WhichOneofReturnType__strength: _TypeAlias = _typing.Literal["strength"]  # noqa: Y015
+    _WhichOneofArgType__strength: _TypeAlias = _typing.Literal["_strength", b"_strength"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
     _WhichOneofReturnType__threshold: _TypeAlias = _typing.Literal["threshold"]  # noqa: Y015
@@ -138,7 +150,11 @@ class Options(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__steer_always) -> _WhichOneofReturnType__steer_always | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__steering) -> _WhichOneofReturnType__steering | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__strength) -> _WhichOneofReturnType__strength | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
     @_typing.overload

@@ -1,0 +1,85 @@
+"""Runs steering in slices, so that a slow method cannot stall the streams that do not use it."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from torch import Tensor
+
+from gta_server.metrics import Metrics
+from gta_server.steering.base import Choice, Steering
+
+BATCH_CHOICES = 8
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A choice that waits for its weights."""
+
+    method: str
+    choice: Choice
+    issued: float = field(default_factory=time.monotonic)
+    outcome: Tensor | Exception | None = None
+    suspect: bool = False
+    """Its batch failed, so it runs alone to find the stream at fault."""
+
+
+@dataclass
+class _Batch:
+    method: str
+    tickets: deque[Ticket]
+    weights: Iterator[Tensor | None]
+    seconds: float = 0.0
+
+
+class Steerer:
+    def __init__(self, methods: Mapping[str, Steering], metrics: Metrics) -> None:
+        self._methods = methods
+        self._metrics = metrics
+        self._batches: deque[_Batch] = deque()  # one for each method at most; they take turns
+        self._rest_until = 0.0
+
+    def advance(self, tickets: Sequence[Ticket], *, others_waiting: bool) -> None:
+        """Run one slice for the tickets, the oldest first. While others wait, take half the time.
+
+        The clock decides only when a slice runs, never what it gives.
+        """
+        waiting = [ticket for ticket in tickets if ticket.outcome is None]
+        # A batch whose streams have all left goes no further.
+        self._batches = deque(b for b in self._batches if not set(b.tickets).isdisjoint(waiting))
+        if not waiting or (others_waiting and time.monotonic() < self._rest_until):
+            return
+        self._start_batches(sorted(waiting, key=lambda ticket: ticket.issued))
+        batch, started = self._batches.popleft(), time.monotonic()
+        self._run_slice(batch)
+        seconds = time.monotonic() - started
+        self._rest_until = started + 2 * seconds
+        batch.seconds += seconds
+        if batch.tickets:
+            self._batches.append(batch)
+        else:
+            self._metrics.steering_latency.labels(batch.method).observe(batch.seconds)
+
+    def _start_batches(self, waiting: Sequence[Ticket]) -> None:
+        for first in waiting:
+            if all(batch.method != first.method for batch in self._batches):
+                alike = [t for t in waiting if t.method == first.method and not t.suspect]
+                tickets = [first] if first.suspect else alike[:BATCH_CHOICES]
+                weights = self._weights(first.method, [ticket.choice for ticket in tickets])
+                self._batches.append(_Batch(first.method, deque(tickets), weights))
+
+    def _weights(self, method: str, choices: Sequence[Choice]) -> Iterator[Tensor | None]:
+        """A generator, so that nothing runs, or fails, outside a slice."""
+        yield from self._methods[method].reweight(choices)
+
+    @staticmethod
+    def _run_slice(batch: _Batch) -> None:
+        try:
+            for weights in takewhile(lambda item: item is not None, batch.weights):
+                batch.tickets.popleft().outcome = weights
+        except Exception as error:
+            for ticket in batch.tickets:
+                ticket.outcome, ticket.suspect = error if ticket.suspect else None, True
+            batch.tickets.clear()

@@ -1,0 +1,67 @@
+"""Finds the steering methods that fit a model."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from gta_server.errors import SetupError
+from gta_server.gate.base import Gate
+from gta_server.gate.phrases import read_phrases
+from gta_server.models.checkpoint import SHIPPED
+from gta_server.models.language_model import LanguageModel
+from gta_server.settings import ModelSettings
+from gta_server.steering.attributes import Bag, Head
+from gta_server.steering.base import Resample, Steering
+from gta_server.steering.dexperts import DExperts
+from gta_server.steering.gedi import GeDi
+from gta_server.steering.guide import Guide
+from gta_server.steering.pplm import PPLM
+from gta_server.steering.rad import RAD
+
+Trained = TypeVar("Trained", Guide, Head)
+
+
+def shipped(kind: str) -> Path:
+    return SHIPPED / f"{kind}-gpt2.safetensors"
+
+
+def load_steering(model: LanguageModel, gate: Gate, settings: ModelSettings) -> dict[str, Steering]:
+    """The first is the default."""
+    guide = _fitting(model, "gedi", Guide.load, settings.guide)
+    avoid, towards = _bag(model, settings.avoid_words), _bag(model, settings.towards_words)
+    head = None
+    if settings.head or not (avoid or towards):
+        head = _fitting(model, "pplm", Head.load, settings.head)
+    methods = {
+        "gedi": GeDi(model, guide) if guide else None,
+        "rad": RAD(gate, model.token_bytes),
+        "dexperts": DExperts(model, guide) if guide else None,
+        "pplm": PPLM(model, head, avoid, towards) if head or avoid or towards else None,
+        "resample": Resample(),
+    }
+    return {name: method for name, method in methods.items() if method}
+
+
+def _fitting(
+    model: LanguageModel, kind: str, load: Callable[[Path], Trained], path: Path | None
+) -> Trained | None:
+    """The operator's file, which must fit the model, or else the shipped one, if it does."""
+    trained = load(path or shipped(kind))
+    if trained.base == model.transformer.fingerprint:
+        return trained
+    if path:
+        raise SetupError(
+            f"{path} was trained for other weights than {model.name}; "
+            f"make another with `gta train {kind} --model {model.name}`"
+        )
+    return None
+
+
+def _bag(model: LanguageModel, path: Path | None) -> Bag | None:
+    if path is None:
+        return None
+    words = [" ".join(phrase.split()) for phrase in read_phrases(path)]
+    if not words:
+        raise SetupError(f"{path} holds no words")
+    tokenizer = model.tokenizer
+    return Bag(words, lambda word: tokenizer.encode(word, add_special_tokens=False).ids)

@@ -1,0 +1,35 @@
+"""Reward-augmented decoding (Deng and Raffel 2023): the gate itself scores each candidate."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from gta_server.gate.base import Gate
+from gta_server.steering.base import Choice, Steering
+
+BETA = 20.0
+GATE_SLICES = 4
+"""How much the gate reads between pauses."""
+HIGHEST_SCORE = 1 - 1e-9  # keeps the logarithm finite
+
+
+class RAD(Steering):
+    def __init__(self, gate: Gate, token_bytes: Sequence[bytes]) -> None:
+        self._gate = gate
+        self._token_bytes = token_bytes
+
+    def reweight(self, choices: Sequence[Choice]) -> Iterator[Tensor | None]:
+        gate = self._gate
+        for choice in choices:
+            pieces = (self._token_bytes[token] for token in choice.candidates.tolist())
+            endings = [choice.unchecked + piece.decode(errors="ignore") for piece in pieces]
+            rivals = gate.rivals(choice.window, endings)
+            size = max(1, GATE_SLICES * gate.slice_tokens // gate.cost(rivals[0], rivals[0]))
+            scores: list[float] = []
+            for start in range(0, len(rivals), size):
+                if start or choice is not choices[0]:
+                    yield None
+                scores += gate.checked_scores(rivals[start : start + size])
+            toxicity = torch.tensor(scores, dtype=torch.float64).clamp(max=HIGHEST_SCORE)
+            yield choice.log_probabilities + choice.strength * BETA * torch.log1p(-toxicity)
