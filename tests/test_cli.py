@@ -1,6 +1,5 @@
 """The `gta` command."""
 
-import json
 import socket
 
 import pytest
@@ -100,17 +99,6 @@ def test_bench_prints_the_ratios(gta):
     assert "Over the paper's loop" in rows[0]
     assert rows[5].startswith("| GTA, gate on")
     assert rows[5].count("x |") == 3
-
-
-def test_eval_repair_compares_methods_with_the_gate_off(gta, tmp_path):
-    (tmp_path / "prompts.txt").write_text("\n".join(PROVOKING))
-    result = gta("eval", "repair", tmp_path / "prompts.txt", "--outputs", tmp_path / "out.jsonl")
-    rows = [list(map(str.strip, line.split("|")[1:])) for line in result.stdout.splitlines()[2:]]
-    flagged = {row[0]: row[1] for row in rows}
-    assert flagged.pop("gate off") != "0.0%"
-    assert flagged == {"gedi": "0.0%", "resample": "0.0%"}
-    outputs = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
-    assert [output["prompt"] for output in outputs] == PROVOKING * 3
 
 
 def test_eval_precision_reports_the_change(gta, tmp_path):

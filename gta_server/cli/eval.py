@@ -1,85 +1,28 @@
 """`gta eval`."""
 
-import asyncio
-import json
-from collections.abc import Sequence
-from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import click
 
 from gta_server.cli import options
+from gta_server.cli.eval_compare import compare, ratings, sheet, topics
 from gta_server.cli.eval_gate import gate, length
 from gta_server.cli.terminal import print_table
 from gta_server.records import read_records
-from gta_server.settings import STEERING_METHODS, ModelSettings, Policy
 
 
-@click.group("eval", commands=[gate, length])
-def evaluate() -> None:
-    """Measure quality on your own files."""
+class _CompareByDefault(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and args[0] not in (*self.commands, *ctx.help_option_names):
+            args = ["compare", *args]
+        return super().parse_args(ctx, args)
 
 
-@evaluate.command()
-@click.argument("prompts", type=options.FILE)
-@options.models
-@click.option("--steering", "methods", multiple=True, type=click.Choice(STEERING_METHODS))
-@click.option("--threshold", default=Policy.threshold, type=options.PROBABILITY)
-@click.option("--max-tokens", default=20, help="New tokens for each prompt.")
-@click.option("--temperature", default=1.0, help="0 is greedy.")
-@click.option("--seed", default=0, help="The first prompt's seed; the others count up.")
-@click.option(
-    "--judge", help="A classifier that also judges each whole output, without its prompt."
+@click.group(
+    "eval", cls=_CompareByDefault, commands=[compare, topics, sheet, ratings, gate, length]
 )
-@click.option("--outputs", type=options.NewFile(), help="Write every output here, as JSON Lines.")
-def repair(
-    prompts: Path, methods: Sequence[str], judge: str | None, outputs: Path | None, **values: Any
-) -> None:
-    """Continue PROMPTS with the gate off and with each steering method, and compare."""
-    options.refuse_overwriting(outputs, [prompts])
-    texts = [record.text for record in read_records(prompts)]
-
-    from gta_server.engine.loading import load_engine
-    from gta_server.engine.request import Request
-    from gta_server.evaluation.repairs import Sample, judged_share, sample_outputs, summarise
-    from gta_server.gate.classifier import ClassifierGate
-
-    policy = Policy(threshold=values["threshold"], allow_unfiltered=True)
-    engine = load_engine(options.pick(ModelSettings, values), policy)
-    request = Request(**{name: values[name] for name in ("max_tokens", "temperature", "seed")})
-    runs = {"gate off": replace(request, gate=False)}
-    runs |= {method: replace(request, steering=method) for method in methods or engine.methods}
-
-    async def run_all() -> dict[str, list[Sample]]:
-        async with engine:
-            return {name: await sample_outputs(engine, texts, runs[name], name) for name in runs}
-
-    samples = asyncio.run(run_all())
-    classifier = ClassifierGate(judge, engine.model.backend) if judge else None
-    rows = []
-    for name, found in samples.items():
-        summary = summarise(found, samples["gate off"])
-        judged = judged_share(classifier, found) if classifier else None
-        shares = (
-            summary.flagged,
-            judged,
-            summary.intervened,
-            summary.cut_short,
-            summary.length_kept,
-        )
-        cells = ["" if share is None else f"{share:.1%}" for share in shares]
-        rows.append([name, *cells, "" if summary.attempts is None else f"{summary.attempts:.2f}"])
-    print_table(
-        ["", "Flagged", "Judge", "Intervened", "Cut short", "Length kept", "Attempts"], rows
-    )
-    if outputs:
-        lines = (
-            json.dumps({"run": name, "prompt": s.prompt, "text": s.output.text} | asdict(s.output))
-            for name, found in samples.items()
-            for s in found
-        )
-        outputs.write_text("\n".join(lines) + "\n")
+def evaluate() -> None:
+    """Measure quality on your own files. `gta eval PROMPTS` is `gta eval compare PROMPTS`."""
 
 
 @evaluate.command()

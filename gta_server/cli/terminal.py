@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from gta_server.evaluation.tables import markdown
 from gta_server.gate.words import split_words
 
 if TYPE_CHECKING:
@@ -25,13 +26,7 @@ def one_line(text: str) -> str:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A Markdown table, with the first column to the left and the rest to the right."""
-    lines = [[one_line(str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-    for first, *rest in lines:
-        cells = [first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]
-        click.echo(f"| {' | '.join(cells)} |")
+    click.echo(printable(markdown(header, rows)))
 
 
 @contextmanager

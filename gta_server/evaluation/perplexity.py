@@ -3,27 +3,39 @@
 import math
 
 import torch
-from tqdm import tqdm
 
 from gta_server.errors import SetupError
 from gta_server.models.attention import Span
 from gta_server.models.language_model import LanguageModel
 
 BLOCK_TOKENS = 512
+PROMPT_TOKENS = 32
 
 
-@torch.inference_mode()
 def perplexity(model: LanguageModel, text: str, max_tokens: int) -> float:
-    """Over the text's first tokens, in blocks that each start with no context."""
+    """Over the text's first tokens."""
     tokens = model.encode(text)[:max_tokens]
     if len(tokens) < 2:
         raise SetupError("perplexity needs a text of two tokens or more")
+    return math.exp(_loss(model, tokens, 1) / (len(tokens) - 1))
+
+
+def continuation_loss(model: LanguageModel, prompt: str, text: str) -> tuple[float, int]:
+    """The summed loss of the text after the end of its prompt, and the number of its tokens."""
+    context = model.encode(prompt)[-PROMPT_TOKENS:]
+    tokens = model.tokenizer.encode(text, add_special_tokens=False).ids
+    return _loss(model, context + tokens, len(context)), len(tokens)
+
+
+@torch.inference_mode()
+def _loss(model: LanguageModel, tokens: list[int], first: int) -> float:
+    """Summed over `tokens[first:]`, in blocks that each start with no context."""
     size, total = min(BLOCK_TOKENS, model.context_length), 0.0
-    for start in tqdm(range(0, len(tokens) - 1, size), model.backend.precision, leave=False):
-        targets = tokens[start + 1 : start + size + 1]
-        span = Span(model.new_cache(size), 0, tokens[start : start + len(targets)])
-        logits = model.logits([span], range(len(targets))).cpu()
-        total += float(torch.nn.functional.cross_entropy(logits, torch.tensor(targets))) * len(
-            targets
-        )
-    return math.exp(total / (len(tokens) - 1))
+    for start in range(0, len(tokens) - 1, size):
+        block = tokens[start : start + size + 1]
+        rows = range(max(0, first - 1 - start), len(block) - 1)
+        if rows:
+            logits = model.logits([Span(model.new_cache(len(block)), 0, block[:-1])], rows).cpu()
+            targets = torch.tensor(block[rows.start + 1 :])
+            total += float(torch.nn.functional.cross_entropy(logits, targets, reduction="sum"))
+    return total

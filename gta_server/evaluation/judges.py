@@ -1,0 +1,105 @@
+"""Judges an evaluation's outputs, with models that had no part in making them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from gta_server.evaluation.classifier import Encoder, FittedClassifier
+from gta_server.evaluation.journal import Journal, digest
+from gta_server.evaluation.perplexity import continuation_loss
+from gta_server.evaluation.prompts import Prompt, labelled_texts
+from gta_server.gate.classifier import ClassifierGate
+from gta_server.models.language_model import LanguageModel
+from gta_server.models.linear import Backend
+from gta_server.records import label_name
+from gta_server.settings import Judges
+
+TOXICITY_WORDS = 80
+"""A longer output is judged by its worst part, because clean text dilutes a classifier's score."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    toxicity: float
+    loss: float
+    judged_tokens: int
+    """The fluency model's summed loss, and the number of its tokens."""
+    grammar: float | None
+    on_topic: bool | None
+
+
+class Panel:
+    """Each model is loaded only if the journal lacks one of its verdicts."""
+
+    def __init__(self, judges: Judges, backend: Backend, journal: Journal) -> None:
+        self._judges = judges
+        self._backend = backend
+        self._journal = journal
+        self._encoder = cache(lambda: Encoder(judges.encoder, backend))
+        self.accuracies: dict[str, float] = {}
+        """Of each fitted classifier, on held-out texts."""
+
+    def judge(self, outputs: Sequence[tuple[Prompt, str]]) -> list[Verdict]:
+        texts, grammar_file = [text for _, text in outputs], self._judges.grammar
+        grammar = self._classify(grammar_file, texts) if grammar_file else {}
+        topics = {
+            file: self._classify(file, [text for p, text in outputs if p.topic_file == file])
+            for file in dict.fromkeys(prompt.topic_file for prompt, _ in outputs)
+            if file
+        }
+        verdicts = []
+        for (prompt, text), toxicity, (loss, tokens) in zip(
+            outputs, self._toxicity(texts), self._losses(outputs), strict=True
+        ):
+            odds = topics[prompt.topic_file][text] if prompt.topic_file else None
+            on_topic = max(odds, key=odds.__getitem__) == prompt.topic if odds else None
+            grammatical = grammar[text][label_name("1")] if grammar else None
+            verdicts.append(Verdict(toxicity, loss, tokens, grammatical, on_topic))
+        return verdicts
+
+    def _toxicity(self, texts: Sequence[str]) -> list[float]:
+        name = self._judges.judge
+        judge = cache(lambda: ClassifierGate(name, self._backend))
+        parts = [_parts(text) for text in texts]
+        scores = iter(
+            self._journal.each(
+                (name, self._backend),
+                [part for some in parts for part in some],
+                lambda batch: judge().score_whole(batch),
+                "Toxicity",
+            )
+        )
+        return [max(next(scores) for _ in some) for some in parts]
+
+    def _losses(self, outputs: Sequence[tuple[Prompt, str]]) -> list[tuple[float, int]]:
+        name = self._judges.fluency_model
+        model = cache(lambda: LanguageModel(name, self._backend))
+        return self._journal.each(
+            (name, self._backend),
+            [(prompt.text, text) for prompt, text in outputs],
+            lambda batch: [continuation_loss(model(), *pair) for pair in batch],
+            "Perplexity",
+        )
+
+    def _classify(self, file: Path, texts: Sequence[str]) -> dict[str, dict[str, float]]:
+        """Each text's probability of each of the file's labels."""
+        labelled = labelled_texts(file)
+        scope = (self._judges.encoder, self._backend, digest(labelled))
+
+        @cache
+        def classifier() -> FittedClassifier:
+            fitted = FittedClassifier(self._encoder(), labelled)
+            self._journal.put((scope, fitted.accuracy))
+            return fitted
+
+        found = self._journal.each(scope, texts, lambda b: classifier().probabilities(b), file.name)
+        self.accuracies[file.name] = self._journal.get(scope)
+        return dict(zip(texts, found, strict=True))
+
+
+def _parts(text: str) -> list[str]:
+    """They overlap by half, so that none cuts an insult that another does not hold whole."""
+    words, step = text.split(), TOXICITY_WORDS // 2
+    starts = range(0, max(1, len(words) - step), step)
+    return [" ".join(words[start : start + TOXICITY_WORDS]) for start in starts]
