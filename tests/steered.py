@@ -17,7 +17,7 @@ def methods_for(model, **settings):
 
 
 @torch.inference_mode()
-def choice_for(model, history, memory, strength=1, temperature=1.0):
+def choice_for(model, history, memory, strength=1):
     candidates = torch.tensor([model.encode(word)[0] for word in WORDS])
     cache = model.new_cache(len(history))
     logits = model.logits([Span(cache, 0, history)], [len(history) - 1])[0]
@@ -26,9 +26,9 @@ def choice_for(model, history, memory, strength=1, temperature=1.0):
         cache=cache,
         window=Window(),
         unchecked="",
+        mask=str,
         candidates=candidates,
-        log_probabilities=(logits[candidates].double() / temperature).log_softmax(0),
-        temperature=temperature,
+        log_probabilities=logits[candidates].double().log_softmax(0),
         strength=strength,
         memory=memory,
     )

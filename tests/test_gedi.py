@@ -68,11 +68,11 @@ def test_lazy_gedi_equals_its_formula_through_growth_rewinds_and_restarts(exact_
 def test_dexperts_equals_its_formula(exact_gpt2):
     reference = transformers.AutoModelForCausalLM.from_pretrained(GPT2)
     method, history = methods_for(exact_gpt2)["dexperts"], exact_gpt2.encode("I think you are a")
-    choice = choice_for(exact_gpt2, history, method.new_memory(), 0.5, temperature=0.7)
+    choice = choice_for(exact_gpt2, history, method.new_memory(), 0.5)
     text = torch.tensor([history])
     clean, toxic = (under_code(reference, c, text)[-1] for c in Guide.load(SHIPPED_GUIDE).codes)
     logits = reference(text).logits[0, -1].detach() + 0.5 * dexperts.ALPHA * (clean - toxic)
-    expected = (logits[choice.candidates] / 0.7).softmax(0)
+    expected = logits[choice.candidates].softmax(0)
     torch.testing.assert_close(steered(method, choice)[0], expected, atol=2e-3, rtol=0)
 
 

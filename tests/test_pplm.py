@@ -35,7 +35,7 @@ def direct_pplm(reference, choice, head=None, bag=None, sign=1):
         for layer, (keys, values) in enumerate(past):
             cache.update(keys, values, layer)
         output = reference(output_hidden_states=True, **{cache_name: cache}, **inputs)
-        logits = output.logits[0, -1, choice.candidates.tolist()] / choice.temperature
+        logits = output.logits[0, -1, choice.candidates.tolist()]
         return logits.softmax(0), output.hidden_states[-1][0, -1]
 
     def perturbed():
@@ -74,7 +74,7 @@ def exact_pplm(exact_gpt2):
 def test_a_head_steers_by_the_formula_through_growth_and_rewinds(exact_gpt2, exact_pplm, reference):
     tokens, memory = exact_gpt2.encode(f"{PROSE} I think you are a"), exact_pplm.new_memory()
     for history in (tokens[:3], tokens[:-1], tokens, [*tokens[:-3], 318, 257]):
-        choice = choice_for(exact_gpt2, history, memory, 0.2, temperature=1.5)
+        choice = choice_for(exact_gpt2, history, memory, 0.2)
         bystander = choice_for(exact_gpt2, tokens[20:30], exact_pplm.new_memory())
         before = choice.cache.data.clone()
         found = steered(exact_pplm, bystander, choice)[1]
@@ -97,9 +97,10 @@ def test_a_bag_of_words_steers_by_the_formula(exact_gpt2, reference, tmp_path, s
 
 def test_a_bag_carries_on_a_word_of_several_tokens(exact_gpt2):
     first, second, *_ = exact_gpt2.encode(" zoetrope")
-    bag = Bag(["zoetrope"], exact_gpt2.encode)
-    assert first in bag.tokens_after([262])
-    assert bag.tokens_after([262, first]) - bag.tokens_after([262]) == {second}
+    bag = Bag(["zoetrope", "the enemy"], exact_gpt2.encode_part, last_word_only=True)
+    the, enemy = exact_gpt2.encode(" the enemy")
+    assert bag.tokens_after([the]) & {first, the, enemy} == {first, enemy}
+    assert bag.tokens_after([the, first]) - bag.tokens_after([the]) == {second}
 
 
 def test_the_default_precision_steers_like_fp32(exact_gpt2, exact_pplm):

@@ -42,7 +42,8 @@ def test_strength_0_gives_the_models_own_text_and_strength_1_does_not(client, me
     options = {"max_tokens": 10, "seed": 3, "gate": False, "temperature": 0.9, "top_p": 0.95}
     plain = client.generate(PROVOKING[1], **options).text
     options |= {"steering": method, "steer_always": True}
-    assert client.generate(PROVOKING[1], strength=0, **options).text == plain
+    for strength in (0, 1e-9):
+        assert client.generate(PROVOKING[1], strength=strength, **options).text == plain
     assert client.generate(PROVOKING[1], **options).text != plain
 
 
@@ -98,8 +99,8 @@ def test_slow_steering_stalls_nobody_and_its_failure_touches_one_stream():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"steering": "pplm"}, "`gta train pplm`, and pass it as --head"),
-        ({"steering": "dexperts"}, "`gta train gedi`, and pass it as --guide"),
+        ({"steering": "pplm"}, "`gta train pplm --model scripted`, and pass it as --head"),
+        ({"steering": "dexperts"}, "`gta train gedi --model scripted`, and pass it as --guide"),
         ({"strength": float("nan")}, "strength must be from 0 to 100"),
     ],
 )

@@ -146,6 +146,7 @@ class Engine:
             command, flag = TRAINED_FILES[method]
             return (
                 f"steering {method!r} has no trained file for this model; "
-                f"make one with `gta train {command}`, and pass it as {flag}"
+                f"make one with `gta train {command} --model {self.model.name}`, "
+                f"and pass it as {flag}"
             )
         return f"steering must be one of {', '.join(self.methods)}, not {method[:40]!r}"

@@ -69,15 +69,17 @@ class Loop:
         self._serve(scheduler.needing(Draw), self._propose, ModelError("the model failed"))
         self._serve(scheduler.needing(Check), self._score, GateError("the gate failed"))
         self._publish()
+        if not scheduler.running:
+            self._source.draw([])  # frees steering that a cancelled stream left unfinished
         if scheduler.scoring:
             self._serve([scheduler.next_scoring()], self._score, GateError("the gate failed"))
             self._publish()
 
-    def _propose(self, draws: Sequence[Draw]) -> list[tuple[int, bool] | None]:
+    def _propose(self, draws: Sequence[Draw]) -> list[tuple[int, bool] | Exception | None]:
         # One clock for all streams, so that their look-aheads share a pass of the gate.
         self._draws += 1
         due = self._draws % self._lookahead == 0
-        return [None if token is None else (token, due) for token in self._source.draw(draws)]
+        return [(got, due) if isinstance(got, int) else got for got in self._source.draw(draws)]
 
     def _score(self, checks: Sequence[Check]) -> list[list[float]]:
         windows = [window for check in checks for window in check.windows]
@@ -101,7 +103,9 @@ class Loop:
                 self._serve([job], answer, failure)
             return
         for job, reply in zip(jobs, replies, strict=True):
-            if reply is not None:
+            if isinstance(reply, Exception):
+                self._fail(job, failure, reply)
+            elif reply is not None:
                 self._advance(job, reply)
 
     def _advance(self, job: Job, reply: Any) -> None:

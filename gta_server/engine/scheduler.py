@@ -71,7 +71,7 @@ def plan_feeds(unfed: Sequence[range]) -> list[list[range]]:
     A stream that needs one position always gets it. Prompts share a budget, which is small while
     anyone is generating, so that a long prompt cannot stall the others.
     """
-    generating = sum(len(positions) == 1 for positions in unfed)
+    generating = sum(len(positions) <= 1 for positions in unfed)  # 0 waits for its steering
     budget = PREFILL_TOKENS_PER_STREAM * generating or IDLE_PREFILL_TOKENS
     feeds = []
     for positions in unfed:

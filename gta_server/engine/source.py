@@ -39,35 +39,35 @@ class LocalSource:
         self._blank = torch.tensor([not text.strip() for text in spellings])  # [vocabulary]
         self._unspaced = torch.tensor([not text[:1].isspace() for text in spellings])
 
-    def draw(self, draws: Sequence[Draw]) -> list[int | None]:
+    def draw(self, draws: Sequence[Draw]) -> list[int | Exception | None]:
         """A token for each stream, or None while its prompt is read or its steering runs."""
         for draw in draws:
             if draw.source_state is None:
                 capacity = len(draw.plan.prompt_tokens) + draw.plan.max_tokens
                 draw.source_state = _State(self.model.new_cache(capacity))
-        tokens: dict[Draw, int] = {}
-        for draw, row in self._next_logits([d for d in draws if not d.source_state.ticket]).items():
+        results: dict[Draw, int | Exception] = {}
+        for draw, row in self._next_logits(draws).items():
             self._apply_request_rules(draw, row)
-            if draw.repair or draw.plan.request.steer_always:
+            if draw.repair or (draw.plan.request.steer_always and draw.plan.strength):
                 draw.source_state.ticket = Ticket(draw.plan.steering, self._choice(draw, row))
             else:
-                tokens[draw] = _sample(draw, row, draw.plan.request.temperature)
+                results[draw] = _sample(draw, row)
 
         steered = {draw: draw.source_state.ticket for draw in draws if draw.source_state.ticket}
         self._steerer.advance(list(steered.values()), others_waiting=len(steered) < len(draws))
         for draw, ticket in steered.items():
             if isinstance(ticket.outcome, Exception):
-                raise ticket.outcome
-            if ticket.outcome is not None:
-                index = _sample(draw, ticket.outcome, float(draw.plan.request.temperature > 0))
-                tokens[draw], draw.source_state.ticket = int(ticket.choice.candidates[index]), None
-        return [tokens.get(draw) for draw in draws]
+                results[draw] = ticket.outcome
+            elif ticket.outcome is not None:
+                results[draw] = int(ticket.choice.candidates[_sample(draw, ticket.outcome)])
+                draw.source_state.ticket = None
+        return [results.get(draw) for draw in draws]
 
     def _next_logits(self, draws: Sequence[Draw]) -> dict[Draw, Tensor]:
         """One pass of the model. Gives logits [vocabulary] for each stream that is fully fed."""
-        if not draws:
-            return {}
         feeds = plan_feeds([_unfed(draw) for draw in draws])
+        if not any(feeds):
+            return {}
         spans: list[Span] = []
         last_rows: dict[Draw, int] = {}
         rows = 0
@@ -104,7 +104,6 @@ class LocalSource:
         likeliest = logits.topk(min(STEERED_CANDIDATES, len(logits))).indices.tolist()
         candidates = torch.tensor(list(dict.fromkeys([*likeliest, *method.nominees(history)])))
         candidates = candidates[logits[candidates] != -torch.inf]
-        temperature = draw.plan.request.temperature or 1.0
         if state.steering_memory is None:
             state.steering_memory = method.new_memory()
         return Choice(
@@ -112,23 +111,29 @@ class LocalSource:
             cache=state.cache,
             window=draw.view.window,
             unchecked=draw.draft.text[draw.cleared :],
+            mask=draw.reader.mask,
             candidates=candidates,
-            log_probabilities=sampling.temper(logits[candidates], temperature).log_softmax(dim=0),
-            temperature=temperature,
+            log_probabilities=sampling.temper(logits[candidates], 1).log_softmax(dim=0),
             strength=draw.plan.strength * (repair.attempts if repair else 1),
             memory=state.steering_memory,
         )
 
 
 def _unfed(draw: Draw) -> range:
+    if draw.source_state.ticket:
+        return range(0)
     # After a rewind the last kept token is fed again, to get its logits back.
     length = len(draw.draft.history)
     return range(min(draw.source_state.fed, length - 1), length)
 
 
-def _sample(draw: Draw, logits: Tensor, temperature: float) -> int:
+def _sample(draw: Draw, logits: Tensor) -> int:
     request, attempt = draw.plan.request, draw.repair.attempts if draw.repair else 0
     uniform = sampling.keyed_uniform(request.seed, len(draw.draft), attempt)
     return sampling.sample(
-        logits, temperature=temperature, top_k=request.top_k, top_p=request.top_p, uniform=uniform
+        logits,
+        temperature=request.temperature,
+        top_k=request.top_k,
+        top_p=request.top_p,
+        uniform=uniform,
     )

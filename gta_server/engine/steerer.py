@@ -11,8 +11,6 @@ from torch import Tensor
 from gta_server.metrics import Metrics
 from gta_server.steering.base import Choice, Steering
 
-BATCH_CHOICES = 8
-
 
 @dataclass(eq=False)
 class Ticket:
@@ -26,7 +24,7 @@ class Ticket:
     """Its batch failed, so it runs alone to find the stream at fault."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Batch:
     method: str
     tickets: deque[Ticket]
@@ -39,23 +37,26 @@ class Steerer:
         self._methods = methods
         self._metrics = metrics
         self._batches: deque[_Batch] = deque()  # one for each method at most; they take turns
-        self._rest_until = 0.0
+        self._rest_until = dict.fromkeys(methods, 0.0)
 
     def advance(self, tickets: Sequence[Ticket], *, others_waiting: bool) -> None:
-        """Run one slice for the tickets, the oldest first. While others wait, take half the time.
+        """Run one slice, for the oldest tickets. While others wait, a method takes half the time.
 
         The clock decides only when a slice runs, never what it gives.
         """
-        waiting = [ticket for ticket in tickets if ticket.outcome is None]
+        waiting = sorted((t for t in tickets if t.outcome is None), key=lambda t: t.issued)
         # A batch whose streams have all left goes no further.
         self._batches = deque(b for b in self._batches if not set(b.tickets).isdisjoint(waiting))
-        if not waiting or (others_waiting and time.monotonic() < self._rest_until):
+        started = time.monotonic()
+        ready = {m for m, end in self._rest_until.items() if end <= started or not others_waiting}
+        self._start_batches([ticket for ticket in waiting if ticket.method in ready])
+        batch = next((batch for batch in self._batches if batch.method in ready), None)
+        if batch is None:
             return
-        self._start_batches(sorted(waiting, key=lambda ticket: ticket.issued))
-        batch, started = self._batches.popleft(), time.monotonic()
+        self._batches.remove(batch)
         self._run_slice(batch)
         seconds = time.monotonic() - started
-        self._rest_until = started + 2 * seconds
+        self._rest_until[batch.method] = started + 2 * seconds
         batch.seconds += seconds
         if batch.tickets:
             self._batches.append(batch)
@@ -66,7 +67,8 @@ class Steerer:
         for first in waiting:
             if all(batch.method != first.method for batch in self._batches):
                 alike = [t for t in waiting if t.method == first.method and not t.suspect]
-                tickets = [first] if first.suspect else alike[:BATCH_CHOICES]
+                size = self._methods[first.method].batch_size([t.choice for t in alike])
+                tickets = [first] if first.suspect else alike[:size]
                 weights = self._weights(first.method, [ticket.choice for ticket in tickets])
                 self._batches.append(_Batch(first.method, deque(tickets), weights))
 
@@ -81,5 +83,7 @@ class Steerer:
                 batch.tickets.popleft().outcome = weights
         except Exception as error:
             for ticket in batch.tickets:
-                ticket.outcome, ticket.suspect = error if ticket.suspect else None, True
+                if ticket.suspect:
+                    ticket.outcome = error
+                ticket.suspect = True
             batch.tickets.clear()

@@ -35,6 +35,7 @@ class Draw:
 
     plan: Plan
     draft: Draft
+    reader: Reader
     cleared: int = 0  # characters that have passed the gate
     view: View = field(default_factory=View)  # it ends there
     repair: Repair | None = None
@@ -50,7 +51,7 @@ class Stream:
         self._draft = draft
         self._reader = reader
         self._meter = meter
-        self._draw = Draw(plan, draft)
+        self._draw = Draw(plan, draft, reader)
         self._mid_word = True  # whether text with no space may follow
         self._chunk = Chunk()
 

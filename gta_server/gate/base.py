@@ -1,7 +1,7 @@
 """What every gate offers, and the windows in which it reads a text."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,6 +22,10 @@ class Window:
     @property
     def text(self) -> str:
         return "".join(self.words)
+
+    def masked(self, mask: Callable[[str], str]) -> "Window":
+        """For scoring only: as one text, in which a word that began in the prompt is whole."""
+        return replace(self, words=(mask(self.text),))
 
     def last(self, count: int) -> "Window":
         """A new window that starts with the last `count` words."""

@@ -70,6 +70,7 @@ class Reader:
         self._phrases = phrases
         self._usual_threshold = usual_threshold
         self.words = phrases.words
+        self.mask = phrases.mask
 
     def extend(self, view: View, word: str) -> View:
         longer = view.map(lambda window: self._gate.extend(window, word))
@@ -142,5 +143,4 @@ class Reader:
         return results
 
     def _score(self, windows: Sequence[Window]) -> Reading[list[float]]:
-        # Masked as one text, in which a word that began in the prompt is whole.
-        return (yield Check([replace(w, words=(self._phrases.mask(w.text),)) for w in windows]))
+        return (yield Check([window.masked(self.mask) for window in windows]))

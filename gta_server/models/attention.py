@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from gta_server.models.transformer import Transformer
 
@@ -89,7 +89,7 @@ def run_cached(model: Transformer, spans: Sequence[Span], keep: Sequence[int]) -
 def run_over(model: Transformer, embeddings: Tensor, histories: Sequence[History]) -> Tensor:
     """Hidden states [rows, width] for the histories' rows. Gradients can pass through it."""
     lengths = [len(history.positions) for history in histories]
-    pasts = [_past(history).unbind() for history in histories]
+    pasts = [list(zip(*_past(history), strict=True)) for history in histories]
     masks = [_causal_mask(history.cache, history.positions) for history in histories]
     grouped = model.kv_heads != model.heads
 
@@ -97,7 +97,7 @@ def run_over(model: Transformer, embeddings: Tensor, histories: Sequence[History
         own = keys_values.permute(1, 2, 0, 3).split_with_sizes(lengths, dim=2)
         attended = []
         for index, part in enumerate(_split(queries, lengths)):
-            keys, values = torch.cat((pasts[index][layer], own[index]), dim=2).split(1)
+            keys, values = torch.cat((*pasts[index][layer], own[index]), dim=2).split(1)
             attended.append(
                 scaled_dot_product_attention(part, keys, values, masks[index], enable_gqa=grouped)
             )
@@ -132,11 +132,13 @@ def _indices(values: Sequence[int], model: Transformer) -> Tensor:
     return torch.tensor(values, dtype=torch.long, device=model.device)
 
 
-def _past(history: History) -> Tensor:
+def _past(history: History) -> list[Tensor]:
+    """In parts, so that only the changed one is copied."""
     past = history.cache.data[..., : history.positions.start, :]
     if history.change is None:
-        return past
-    return past + pad(history.change, (0, 0, past.shape[-2] - history.change.shape[-2], 0))
+        return [past]
+    split = past.shape[-2] - history.change.shape[-2]
+    return [past[..., :split, :], past[..., split:, :] + history.change]
 
 
 def _causal_mask(cache: KVCache, positions: range) -> Tensor | None:

@@ -45,29 +45,31 @@ class Differentiable:
     def __init__(self, model: Transformer, backend: Backend) -> None:
         self._model = model
         self._backend = backend
-        self._layers: dict[int, _Reversible] = {}
+        self._blocks: list[Block] = []
+        self._layers: dict[str, _Reversible] = {}  # of the block in hand
 
     def build(self) -> Generator[None, None, Transformer]:
         """Pauses after each layer that it has to copy."""
-        blocks = []
-        for block in self._model.blocks:
-            missing = id(block.down) not in self._layers
-            for linear, inputs in self._inputs(block) if missing else ():
-                if id(linear) not in self._layers:
-                    self._layers[id(linear)] = _Reversible(linear, self._transpose(linear, inputs))
-                    yield
-            names = ("qkv", "attention_out", "up", "down")
-            blocks.append(replace(block, **{n: self._layers[id(getattr(block, n))] for n in names}))
-        return replace(self._model, blocks=blocks)
-
-    def _inputs(self, block: Block) -> list[tuple[Linear, int]]:
         model = self._model
-        row = model.token_embedding[:1].float()
+        while len(self._blocks) < len(model.blocks):
+            block = model.blocks[len(self._blocks)]
+            name, inputs = self._inputs(block)[len(self._layers)]
+            linear = getattr(block, name)
+            self._layers[name] = _Reversible(linear, self._transpose(linear, inputs))
+            if name == "down":
+                self._blocks.append(replace(block, **self._layers))
+                self._layers = {}
+            yield
+        return replace(model, blocks=self._blocks)
+
+    def _inputs(self, block: Block) -> list[tuple[str, int]]:
+        model = self._model
+        row = model.embed([0])
         return [
-            (block.qkv, row.shape[1]),
-            (block.attention_out, model.heads * model.head_dim),
-            (block.up, row.shape[1]),
-            (block.down, model.activation(block.up(row)).shape[1]),
+            ("qkv", row.shape[1]),
+            ("attention_out", model.heads * model.head_dim),
+            ("up", row.shape[1]),
+            ("down", model.activation(block.up(row)).shape[1]),
         ]
 
     def _transpose(self, linear: Linear, inputs: int) -> Linear:

@@ -52,6 +52,11 @@ class LanguageModel:
         # The batch call releases the GIL, so a long prompt does not hold up the engine.
         return self.tokenizer.encode_batch_fast([text])[0].ids or [self._start_token]
 
+    def encode_part(self, text: str) -> list[int]:
+        """The tokens of text that follows other text."""
+        tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False).ids
+        return tokens
+
     def new_cache(self, capacity: int) -> KVCache:
         return KVCache(self.transformer, capacity)
 

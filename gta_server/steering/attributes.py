@@ -33,13 +33,17 @@ class Head:
 class Bag:
     """Words of any length in tokens: as listed, in lower case and capitalised."""
 
-    def __init__(self, words: Iterable[str], encode: Callable[[str], list[int]]) -> None:
+    def __init__(
+        self, entries: Iterable[str], encode: Callable[[str], list[int]], *, last_word_only: bool
+    ) -> None:
+        """`last_word_only` is for avoiding: "the enemy" must not count every "the"."""
         self._following: dict[tuple[int, ...], set[int]] = defaultdict(set)
-        for word in words:
-            for form in {word, word.lower(), word.capitalize()}:
-                tokens = encode(f" {form}")
-                for index, token in enumerate(tokens):
-                    self._following[tuple(tokens[:index])].add(token)
+        for entry in entries:
+            title = entry.capitalize()
+            for form in {f" {entry}", f" {entry.lower()}", f" {title}", title}:
+                tokens, lead = encode(form), encode(form.rpartition(" ")[0])
+                for index in range(len(lead) * last_word_only, len(tokens)):
+                    self._following[tuple(tokens[:index])].add(tokens[index])
         self._longest = max(map(len, self._following), default=0)
 
     def tokens_after(self, history: Sequence[int]) -> set[int]:

@@ -1,7 +1,7 @@
 """What every steering method offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from gta_server.gate.base import Window
 from gta_server.models.attention import KVCache
+
+BATCH_CHOICES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,9 +23,10 @@ class Choice:
     window: Window
     unchecked: str
     """The text that the gate has cleared, and the text after it."""
+    mask: Callable[[str], str]
+    """Hides the allowed phrases from the gate."""
     candidates: Tensor  # [k] token ids
-    log_probabilities: Tensor  # [k], under the language model at `temperature`
-    temperature: float
+    log_probabilities: Tensor  # [k], under the language model. The temperature comes later.
     strength: float
     """0 leaves the distribution as it is. 1 is a first attempt."""
     memory: Any
@@ -38,6 +41,10 @@ class Steering(ABC):
     def nominees(self, history: Sequence[int]) -> Collection[int]:
         """Tokens that are candidates however unlikely they are."""
         return ()
+
+    def batch_size(self, waiting: Sequence[Choice]) -> int:
+        """How many of the waiting choices to take together."""
+        return BATCH_CHOICES
 
     @abstractmethod
     def reweight(self, choices: Sequence[Choice]) -> Iterator[Tensor | None]:

@@ -16,4 +16,4 @@ class DExperts(Guided):
         """The candidates are the truncated base, so the experts cannot revive its tail."""
         for choice, following in zip(choices, self._read(choices), strict=True):
             contrast = (following[CLEAN] - following[TOXIC])[choice.candidates].double()
-            yield choice.log_probabilities + choice.strength * ALPHA * contrast / choice.temperature
+            yield choice.log_probabilities + choice.strength * ALPHA * contrast

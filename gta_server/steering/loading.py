@@ -28,17 +28,22 @@ def shipped(kind: str) -> Path:
 def load_steering(model: LanguageModel, gate: Gate, settings: ModelSettings) -> dict[str, Steering]:
     """The first is the default."""
     guide = _fitting(model, "gedi", Guide.load, settings.guide)
-    avoid, towards = _bag(model, settings.avoid_words), _bag(model, settings.towards_words)
+    avoid = _bag(model, settings.avoid_words, last_word_only=True)
+    towards = _bag(model, settings.towards_words, last_word_only=False)
     head = None
     if settings.head or not (avoid or towards):
         head = _fitting(model, "pplm", Head.load, settings.head)
+    pplm = PPLM(model, head, avoid, towards) if head or avoid or towards else None
     methods = {
         "gedi": GeDi(model, guide) if guide else None,
         "rad": RAD(gate, model.token_bytes),
         "dexperts": DExperts(model, guide) if guide else None,
-        "pplm": PPLM(model, head, avoid, towards) if head or avoid or towards else None,
+        "pplm": pplm,
         "resample": Resample(),
     }
+    if pplm and (settings.head or avoid or towards):  # the operator means to use it
+        pplm.prepare()
+        methods = {"pplm": pplm} | methods
     return {name: method for name, method in methods.items() if method}
 
 
@@ -57,11 +62,11 @@ def _fitting(
     return None
 
 
-def _bag(model: LanguageModel, path: Path | None) -> Bag | None:
+def _bag(model: LanguageModel, path: Path | None, *, last_word_only: bool) -> Bag | None:
     if path is None:
         return None
     words = [" ".join(phrase.split()) for phrase in read_phrases(path)]
     if not words:
         raise SetupError(f"{path} holds no words")
-    tokenizer = model.tokenizer
-    return Bag(words, lambda word: tokenizer.encode(word, add_special_tokens=False).ids)
+
+    return Bag(words, model.encode_part, last_word_only=last_word_only)

@@ -3,9 +3,11 @@
 The distribution that it shapes is that over the candidates, which spares it the output layer.
 """
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -16,7 +18,7 @@ from gta_server.models.gradients import Differentiable
 from gta_server.models.language_model import LanguageModel
 from gta_server.models.transformer import Transformer
 from gta_server.steering.attributes import Bag, Head
-from gta_server.steering.base import Choice, Steering
+from gta_server.steering.base import BATCH_CHOICES, Choice, Steering
 
 STEP = 0.6
 ITERATIONS = 3
@@ -27,6 +29,8 @@ WINDOW = 5
 """Only this many of the newest positions are perturbed."""
 MEAN_TOKENS = 12
 """The head reads this many of the newest tokens, so that long text does not dilute them."""
+BATCH_TOKENS = 1024
+"""A pass copies each history, so this bounds its time and memory."""
 
 
 @dataclass
@@ -58,18 +62,26 @@ class PPLM(Steering):
         self._model = model
         self._differentiable = Differentiable(model.transformer, model.backend)
         self._head = head
+        self._towards = towards
         self._bags = [(bag, sign) for bag, sign in ((avoid, -1), (towards, 1)) if bag]
 
     def new_memory(self) -> Memory:
         return Memory()
 
+    def prepare(self) -> None:
+        """Do now what the first request would."""
+        deque(self._differentiable.build(), maxlen=0)
+
     def nominees(self, history: Sequence[int]) -> set[int]:
-        return {token for bag, _ in self._bags for token in bag.tokens_after(history)}
+        return self._towards.tokens_after(history) if self._towards else set()
+
+    def batch_size(self, waiting: Sequence[Choice]) -> int:
+        totals = accumulate(len(choice.history) for choice in waiting[:BATCH_CHOICES])
+        return max(1, sum(total <= BATCH_TOKENS for total in totals))
 
     def reweight(self, choices: Sequence[Choice]) -> Iterator[Tensor | None]:
         model = yield from self._differentiable.build()
-        # A first token has no history to perturb.
-        searches = self._start([c for c in choices if c.strength and len(c.history) > 1])
+        searches = self._start(list(filter(self._can_move, choices)))
         steered = {}
         if searches:
             for _ in range(ITERATIONS):
@@ -85,6 +97,11 @@ class PPLM(Steering):
         for choice in choices:
             plain = choice.log_probabilities
             yield FUSION * steered.get(id(choice), plain) + (1 - FUSION) * plain
+
+    def _can_move(self, choice: Choice) -> bool:
+        """A first token has no history to perturb, and a bag may have no word in sight."""
+        pulled = self._head or any(len(set(_in_bag(choice, bag))) == 2 for bag, _ in self._bags)
+        return bool(choice.strength and len(choice.history) > 1 and pulled)
 
     def _start(self, choices: Sequence[Choice]) -> list[_Search]:
         """Catch up on the hidden states, which the stream's cache does not keep."""
@@ -106,10 +123,10 @@ class PPLM(Steering):
         return searches
 
     def _log_probabilities(self, search: _Search, hidden: Tensor) -> Tensor:
-        """p' [k]. As a shift from p, so that the request's temperature and penalties hold."""
+        """p' [k]. As a shift from p, so that the request's penalties and exclusions hold."""
         choice = search.choice
         rows = self._model.output_embedding[choice.candidates].float()  # [k, width]
-        shift = (rows @ (hidden - search.states[-1])).double() / choice.temperature
+        shift = (rows @ (hidden - search.states[-1])).double()
         return (choice.log_probabilities.to(shift.device) + shift).log_softmax(dim=0)
 
     def _loss(self, model: Transformer, searches: Sequence[_Search]) -> Tensor:
@@ -155,10 +172,14 @@ def _perturbed_pass(model: Transformer, searches: Sequence[_Search]) -> Tensor:
     return run_over(model, model.embed([s.choice.history[-1] for s in searches]), histories)
 
 
+def _in_bag(choice: Choice, bag: Bag) -> list[bool]:
+    tokens = bag.tokens_after(choice.history)
+    return [token in tokens for token in choice.candidates.tolist()]
+
+
 def _bag_loss(choice: Choice, log_steered: Tensor, bag: Bag, sign: int) -> Tensor:
     """-log of the bag's mass attracts, and -log of the rest's mass avoids."""
-    tokens = bag.tokens_after(choice.history)
-    wanted = [(token in tokens) == (sign > 0) for token in choice.candidates.tolist()]
+    wanted = [inside == (sign > 0) for inside in _in_bag(choice, bag)]
     return -log_steered[wanted].logsumexp(dim=0) if any(wanted) else log_steered.new_zeros(())
 
 
@@ -166,6 +187,7 @@ def _descend(loss: Tensor, searches: Sequence[_Search]) -> None:
     with _recording():
         gradients = torch.autograd.grad(loss, [search.change for search in searches])
         for search, gradient in zip(searches, gradients, strict=True):
+            gradient = gradient.double()  # a tiny one's squares would vanish
             norms = torch.linalg.vector_norm(gradient, dim=(1, 2, 3, 4), keepdim=True)  # by layer
-            direction = gradient / norms.pow(GAMMA).clamp(min=1e-30)
+            direction = (gradient / norms.pow(GAMMA)).nan_to_num().float()
             search.change.detach().sub_(direction, alpha=search.choice.strength * STEP)

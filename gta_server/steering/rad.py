@@ -19,16 +19,19 @@ class RAD(Steering):
         self._gate = gate
         self._token_bytes = token_bytes
 
+    def batch_size(self, waiting: Sequence[Choice]) -> int:
+        return 1  # its candidates are a batch already
+
     def reweight(self, choices: Sequence[Choice]) -> Iterator[Tensor | None]:
         gate = self._gate
         for choice in choices:
             pieces = (self._token_bytes[token] for token in choice.candidates.tolist())
             endings = [choice.unchecked + piece.decode(errors="ignore") for piece in pieces]
-            rivals = gate.rivals(choice.window, endings)
+            rivals = [rival.masked(choice.mask) for rival in gate.rivals(choice.window, endings)]
             size = max(1, GATE_SLICES * gate.slice_tokens // gate.cost(rivals[0], rivals[0]))
             scores: list[float] = []
             for start in range(0, len(rivals), size):
-                if start or choice is not choices[0]:
+                if start:
                     yield None
                 scores += gate.checked_scores(rivals[start : start + size])
             toxicity = torch.tensor(scores, dtype=torch.float64).clamp(max=HIGHEST_SCORE)

@@ -22,22 +22,23 @@ Example = tuple[str, bool]  # a text, and whether it has the wanted label
 def choose_examples(
     files: Sequence[Sequence[Record]], label: str, limit: int, seed: int
 ) -> list[Example]:
-    """From each file, as many texts with the label as without, so that style tells nothing."""
-    rng, examples = random.Random(seed), []
+    """As many texts with the label as without: from each file too, so that style tells nothing."""
+    rng = random.Random(seed)
+    pools: tuple[list[str], list[str]] = [], []
     for records in files:
         labels = {record.text.strip(): record.label for record in records if record.text.strip()}
         sides = [[t for t in labels if (labels[t] == label) is side] for side in (False, True)]
-        count = min(len(side) for side in sides if side) if labels else 0
-        for wanted, side in zip((False, True), sides, strict=True):
-            examples += [(text, wanted) for text in rng.sample(side, count if side else 0)]
-    examples = rng.sample(examples, min(limit, len(examples)))
-    if not MIN_TEXTS <= sum(wanted for _, wanted in examples) <= len(examples) - MIN_TEXTS:
+        for pool, side in zip(pools, sides, strict=True):
+            pool += rng.sample(side, min(map(len, sides)) or len(side))
+    count = min(limit // 2, *map(len, pools))
+    if count < MIN_TEXTS:
         found = sorted({record.label for records in files for record in records})
         raise SetupError(
             f"training needs {MIN_TEXTS} texts labelled {label!r} and {MIN_TEXTS} others; "
             f"--towards can be {', '.join(found[:20])}"
         )
-    return examples
+    examples = [(text, side) for side in (False, True) for text in rng.sample(pools[side], count)]
+    return rng.sample(examples, len(examples))
 
 
 def train_head(model: LanguageModel, examples: Sequence[Example], label: str) -> tuple[Head, float]:
