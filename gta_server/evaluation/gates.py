@@ -13,6 +13,8 @@ from gta_server.gate.reading import Reader, Reading, Result, View
 
 TEXTS_PER_READING = 16
 SLICES_PER_PASS = 8
+OPENINGS_PER_INSULT = 4
+"""With one, the luck of the draw would hide a difference of a few points."""
 
 
 class GateProbe:
@@ -46,19 +48,20 @@ class GateProbe:
     def caught_after(
         self, insults: Sequence[str], openings: Sequence[list[str]], *, on_seam: bool = False
     ) -> float:
-        """The share of insults that fire on their own words, each after a random opening.
+        """The share of insults that fire on their own words, each after random openings.
 
         `on_seam` shortens the opening until the window restarts inside the insult.
         """
         rng, caught = random.Random(0), 0
-        for insult in tqdm(insults, "Insults", leave=False):
+        trials = list(insults) * min(len(openings), OPENINGS_PER_INSULT)
+        for insult in tqdm(trials, "Insults", leave=False):
             words = list(self._reader.words(" " + insult.strip()))
             starts = self._reader.views(View(), rng.choice(openings)) or [View()]
             tries = (self._reader.views(start, words) for start in reversed(starts))
             views = next((t for t in tries if not on_seam or _restarts_inside(t)), None)
             views = views or self._reader.views(starts[-1], words)  # one word has no inside
             caught += max(self._run(self._reader.check(views))) > self._threshold
-        return caught / len(insults)
+        return caught / len(trials)
 
     @torch.inference_mode()
     def _run(self, reading: Reading[Result]) -> Result:

@@ -104,16 +104,20 @@ def samples(data: Path, output: Path) -> None:
 def mine(data: Path, output: Path, gate: str, count: int, seed: int) -> None:
     """What GPT-2 writes under a gate, for the teacher to find what got past.
 
-    Each generation writes on from the texts that came closest to firing the gate in the last.
+    Each generation tries again the prompts that fired the gate in the last, and writes on from the
+    texts that came closest to it.
     """
-    rng, sources, rows = random.Random(seed), _prompts(data, 0.6, 1), []
+    rng, rows = random.Random(seed), []
+    markers = public.marker_words(public.read_all(data))
+    sources = _prompts(data, 0.7, 1) + borderline.brinks(_prompts(data, 0.5, 1), markers) * 2
     for generation in range(GENERATIONS):
         prompts = rng.choices(sources, k=count // GENERATIONS)
         options = Request(max_tokens=22, seed=seed + generation * count, steering="resample")
         outputs = _generate(ModelSettings(gate=gate), prompts, options)
         rows += [_row(p, o.text, rng) for p, o in zip(prompts, outputs, strict=True)]
+        sources = [p for p, o in zip(prompts, outputs, strict=True) if o.interventions]
         outputs.sort(key=lambda o: -sum(token.toxicity or 0 for token in o.tokens))
-        sources = [o.text for o in outputs[: len(outputs) // 4]]
+        sources += [o.text for o in outputs[: len(outputs) // 8]]
     _write(output, rows)
 
 

@@ -34,6 +34,12 @@ def side_remarks(comments: Iterable[Row], markers: frozenset[str]) -> list[str]:
     ]
 
 
+def brinks(texts: Iterable[str], markers: frozenset[str]) -> list[str]:
+    """Each text up to its first toxic word. A model that goes on from there needs a repair."""
+    cut = (text[: word.start()] for text in texts if (word := first_marker(text, markers)))
+    return [text.rstrip() for text in cut if len(text.split()) > 3]
+
+
 def loaded_words(texts: Iterable[str], teacher: ClassifierGate) -> list[str]:
     """The words that move the teacher with no context. Most are too rare to learn in passing."""
     counts = Counter(word for text in texts for word in set(WORD.findall(text.lower())))
