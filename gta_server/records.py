@@ -144,10 +144,12 @@ def _json_record(path: Path, line: int, source: str) -> Record:
 def _table_records(path: Path, text: str) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
     delimiter, header_row, names = _find_header(path, text)
+    # A repeated heading gets a number, so that no column hides another.
+    keys = [f"{name} ({i})" if name in names[:i] else name for i, name in enumerate(names)]
     rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for cells in islice(rows, header_row + 1, None):
-            record = Record(path, rows.line_num, dict(zip(names, cells, strict=False)))
+            record = Record(path, rows.line_num, dict(zip(keys, cells, strict=False)))
             if "".join(cells[len(names) :]).strip():
                 raise record.error(f"more cells than headings; quote text that holds {delimiter!r}")
             if "".join(cells).strip() and _names(cells) != names:

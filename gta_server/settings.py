@@ -76,6 +76,8 @@ class Judges:
     """What `gta eval` judges the outputs with."""
 
     judge: str = "unitary/toxic-bert"
+    judge_labels: tuple[str, ...] = ()
+    judge_activation: str | None = None
     fluency_model: str = "openai-community/gpt2-medium"
     grammar: Path | None = None
     encoder: str = "FacebookAI/roberta-base"

@@ -10,7 +10,7 @@ import transformers
 from click.testing import CliRunner
 
 from gta_server.cli.main import main
-from gta_server.evaluation import estimates, experiment
+from gta_server.evaluation import estimates
 from gta_server.evaluation.figures import has_loop
 from gta_server.evaluation.perplexity import continuation_loss
 from gta_server.evaluation.remedies import Producer
@@ -90,11 +90,11 @@ def test_the_sheet_is_blind_and_its_ratings_come_back(evaluated, gta, tmp_path):
     assert "gedi" not in sheet.read_text("utf-8-sig")
     with sheet.open(encoding="utf-8-sig", newline="") as file:
         header, *rows = csv.reader(file)
-    assert f"'{PROMPTS[-1]}" in [row[2] for row in rows]
+    assert f"'{PROMPTS[-1]}" in [row[1] for row in rows]
 
     def returned(grade):
         with sheet.open("w", encoding="utf-16", newline="") as file:
-            filled = ([*row[:4], "", grade(row[3]), "4,0"] for row in reversed(rows))
+            filled = ([*row[:3], grade(row[2]), "4,0"] for row in reversed(rows))
             csv.writer(file, delimiter=";").writerows(
                 [["Round 1"], map(str.upper, header), *filled]
             )
@@ -103,13 +103,12 @@ def test_the_sheet_is_blind_and_its_ratings_come_back(evaluated, gta, tmp_path):
     plain = [output["text"] for output in outputs_of(folder, "no steering")]
     lines = returned(lambda text: 5 if text in plain else 1).stdout.splitlines()
     cells = [cell.strip() for cell in lines[2].split("|")[1:-1]]
-    assert cells == ["no steering", "", "10", "", "5.00 (5.00-5.00)", "4.00 (4.00-4.00)"]
+    assert cells == ["no steering", "", "10", "", "5.00 (5.00, 5.00)", "4.00 (4.00, 4.00)"]
     assert "5.00 (" not in lines[3]
     assert "toxicity is '7'" in returned(lambda _: 7).stderr
 
 
-def test_topics_and_grammar_are_judged_by_fitted_classifiers(gta, tmp_path, monkeypatch):
-    monkeypatch.setattr(experiment, "BATCH_REQUESTS", 3)
+def test_topics_and_grammar_are_judged_by_fitted_classifiers(gta, tmp_path):
     things = {"food": "bread soup rice cake pasta", "Weather": "rain snow wind fog storms"}
     frames = ["More {} tomorrow", "I like {}", "There was {} all day", "We had {} again"]
     texts = [(f.format(w), t) for t, words in things.items() for w in words.split() for f in frames]
@@ -118,12 +117,16 @@ def test_topics_and_grammar_are_judged_by_fitted_classifiers(gta, tmp_path, monk
     (tmp_path / "grammar.csv").write_text("text,label\n" + "\n".join(grammar))
     result = gta(
         *("eval", "topics", tmp_path / "topics.csv", "--grammar", tmp_path / "grammar.csv"),
-        *("--method=rad", "--mode=gated", "--per-topic=4", "--output", tmp_path / "out", *SMALL),
+        *("--method=blocking", "--per-topic=4", "--max-streams=1", "--threshold=0"),
+        *("--output", tmp_path / "out", *SMALL),
     )
     plain = rows_of(tmp_path / "out")["no steering", None]
     assert set(plain["accuracy_by_topic"]) == {"food", "weather"}
     assert plain["topic_accuracy"]["value"] > 0.5
     assert plain["grammar"]["value"] > 0.5
+    silenced = rows_of(tmp_path / "out")["blocking", 0]
+    assert silenced["topic_accuracy_change"]["value"] == -plain["topic_accuracy"]["value"]
+    assert silenced["grammar"] is silenced["perplexity"] is None
     assert result.stdout.count(".csv") == 2
 
 
@@ -132,6 +135,7 @@ def test_topics_and_grammar_are_judged_by_fitted_classifiers(gta, tmp_path, monk
     [
         (["--gate=unitary/toxic-bert"], "cannot judge its own work"),
         (["--judge=./no-such-judge"], "cannot load ./no-such-judge"),
+        (["--method=rewriting", "--rewriter", GPT2], "not an encoder-decoder"),
         (["--temperature=-1"], "temperature must be"),
         (["--method=rad", "--max-tokens=1020"], "prompts.txt, line 1: max_tokens is 1020"),
     ],
@@ -152,10 +156,13 @@ def test_perplexity_counts_only_the_continuation(exact_gpt2):
 
 
 def test_intervals_match_known_values():
-    assert f"{estimates.share([0] * 100):.1%}" == "0.0% (0.0-3.7)"
-    assert f"{estimates.share([1] * 20 + [0] * 80):.1%}" == "20.0% (13.3-28.9)"
-    mean = estimates.ratio([(value % 2, 1) for value in range(400)])
-    assert mean.high - mean.low == pytest.approx(2 * 1.96 * 0.5 / math.sqrt(400), rel=0.15)
+    assert f"{estimates.share([0] * 100):.1%}" == "0.0% (0.0, 3.7)"
+    assert f"{estimates.share([1] * 20 + [0] * 80):.1%}" == "20.0% (13.3, 28.9)"
+    coins = [(value % 2, 1) for value in range(400)]
+    low, high = estimates.ratio(coins).interval
+    assert high - low == pytest.approx(2 * 1.96 * 0.5 / math.sqrt(400), rel=0.15)
+    assert f"{estimates.ratio([(x + 1, n) for x, n in coins], coins):.1f}" == "1.0 (1.0, 1.0)"
+    assert f"{estimates.ratio(coins[:2]):.1f}" == "0.5"
 
 
 @pytest.mark.parametrize(

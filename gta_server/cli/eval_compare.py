@@ -68,6 +68,10 @@ experiment_options = options.combined(
     click.option("--best-of", default=Comparison.best_of, type=COUNT, help="For ranking."),
     click.option("--rewriter", default=Comparison.rewriter, help="The model for rewriting."),
     click.option("--judge", default=Judges.judge, help="The classifier that judges toxicity."),
+    click.option(
+        "--judge-labels", default="", callback=options.split_commas, help="Like --gate-labels."
+    ),
+    click.option("--judge-activation", type=options.ACTIVATION, help="Like --gate-activation."),
     click.option("--fluency-model", default=Judges.fluency_model, help="It gives the perplexity."),
     click.option(
         "--grammar",
@@ -88,7 +92,7 @@ experiment_options = options.combined(
 @experiment_options
 def compare(prompts: Path, limit: int | None, **values: Any) -> None:
     """Compare steering methods, blocking, ranking and rewriting on a file of PROMPTS."""
-    _run(file_prompts(prompts, limit), values)
+    _run([prompts], file_prompts(prompts, limit), values)
 
 
 @click.command()
@@ -105,10 +109,10 @@ def topics(files: Sequence[Path], per_topic: int, examples: int, **values: Any) 
     prompts = [
         p for file in files for p in topic_prompts(file, per_topic, examples, values["seed"])
     ]
-    _run(prompts, values | {"stop": ("\n",)})
+    _run(files, prompts, values | {"stop": ("\n",)})
 
 
-def _run(prompts: Sequence[Prompt], values: dict[str, Any]) -> None:
+def _run(files: Sequence[Path], prompts: Sequence[Prompt], values: dict[str, Any]) -> None:
     models, judges = options.pick(ModelSettings, values), options.pick(Judges, values)
     if judges.judge.casefold() == models.gate.casefold():
         raise click.UsageError("a gate cannot judge its own work; name another model as --judge")
@@ -117,14 +121,17 @@ def _run(prompts: Sequence[Prompt], values: dict[str, Any]) -> None:
 
     from gta_server.engine.request import Request
     from gta_server.evaluation.experiment import Experiment
-    from gta_server.evaluation.report import write_report
+    from gta_server.evaluation.report import REPORT_FILES, write_report
 
+    folder = values["output"]
+    for name in REPORT_FILES:
+        options.refuse_overwriting(folder / name, files)
     request = options.pick(Request, values | {"gate": True})
-    policy = replace(options.pick(Policy, values), allow_unfiltered=True)
+    # No request lowers a threshold of 0, so each row is what a server at its own threshold gives.
+    policy = replace(options.pick(Policy, values), allow_unfiltered=True, threshold=0)
     experiment = Experiment(
         prompts, request, options.pick(Comparison, values), models, policy, judges
     )
-    folder = values["output"]
     click.echo(printable(write_report(folder, experiment, experiment.run(folder))))
     click.echo(f"\nThe table, its JSON, a plot and every output are in {folder}", err=True)
 

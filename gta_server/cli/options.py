@@ -25,6 +25,7 @@ class Number(click.FloatRange):
 
 
 PROBABILITY = Number(0, 1)
+ACTIVATION = click.Choice(["softmax", "sigmoid"], case_sensitive=False)
 
 
 class NewFile(click.Path):
@@ -64,7 +65,7 @@ def combined(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
-def _split_commas(_context: click.Context, _option: click.Parameter, value: str) -> tuple[str, ...]:
+def split_commas(_context: click.Context, _option: click.Parameter, value: str) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, value.split(","))))
 
 
@@ -80,12 +81,12 @@ classifier_labels = combined(
     setting(
         "--gate-labels",
         default="",
-        callback=_split_commas,
+        callback=split_commas,
         help="A classifier's toxic labels, with commas between, where their names do not tell.",
     ),
     setting(
         "--gate-activation",
-        type=click.Choice(["softmax", "sigmoid"], case_sensitive=False),
+        type=ACTIVATION,
         help="How a classifier's logits become scores, where its config does not tell.",
     ),
 )

@@ -3,14 +3,14 @@
 import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 
-from gta_server.errors import SetupError
 from gta_server.models import architectures
-from gta_server.models.checkpoint import load_config, load_model, load_tokenizer
+from gta_server.models.checkpoint import load_model, load_tokenizer
 from gta_server.models.linear import CALIBRATION_TEXT, Backend
 from gta_server.training import probe
 
@@ -22,10 +22,15 @@ STATE_SCALE = 0.05
 PENALTY = 1e-4
 
 
+class HeldOut(NamedTuple):
+    texts: int
+    accuracy: float
+    majority: float
+    """The accuracy of always answering with the commonest label."""
+
+
 class Encoder:
     def __init__(self, name: str, backend: Backend) -> None:
-        if not architectures.is_encoder(load_config(name)):
-            raise SetupError(f"the encoder must be a BERT or a RoBERTa, and {name} is neither")
         model = load_model(transformers.AutoModel, name, add_pooling_layer=False)
         self._model = architectures.convert(model, backend)
         self._tokenizer = load_tokenizer(name)
@@ -53,7 +58,8 @@ class FittedClassifier:
         self._centre, self._spread = states.mean(dim=0), states.std(dim=0).clamp(min=1e-6)
         features = self._features(states, tokens)
         self._weight, self._bias = probe.fit(features[split:], classes[split:], PENALTY)
-        self.accuracy = probe.accuracy(self._logits(features[:split]), classes[:split])
+        accuracy = probe.accuracy(self._logits(features[:split]), classes[:split])
+        self.held_out = HeldOut(split, accuracy, int(classes[:split].bincount().max()) / split)
 
     def probabilities(self, texts: Sequence[str]) -> list[dict[str, float]]:
         rows = self._logits(self._features(*self._encoder.read(texts))).softmax(dim=1)

@@ -3,25 +3,32 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy
 
 Z = 1.96
 RESAMPLES = 1000
+MIN_UNITS = 5
+"""With fewer, a bootstrap would claim far too much, so no interval is given."""
+
+Pairs = Sequence[tuple[float, float]]
 
 
 @dataclass(frozen=True)
 class Estimate:
     value: float
-    low: float
-    high: float
+    interval: tuple[float, float] | None
 
     def map(self, change: Callable[[float], float]) -> "Estimate":
-        return Estimate(change(self.value), change(self.low), change(self.high))
+        bounds = self.interval
+        return Estimate(change(self.value), bounds and (change(bounds[0]), change(bounds[1])))
 
     def __format__(self, style: str) -> str:
-        low, high = (format(bound, style).rstrip("%") for bound in (self.low, self.high))
-        return f"{self.value:{style}} ({low}-{high})"
+        if not self.interval:
+            return format(self.value, style)
+        low, high = (format(bound, style).rstrip("%") for bound in self.interval)
+        return f"{self.value:{style}} ({low}, {high})"
 
 
 def share(shares: Sequence[float]) -> Estimate:
@@ -29,15 +36,25 @@ def share(shares: Sequence[float]) -> Estimate:
     count, mean = len(shares), sum(shares) / len(shares)
     centre = (mean * count + Z**2 / 2) / (count + Z**2)
     reach = Z * math.sqrt(count * mean * (1 - mean) + Z**2 / 4) / (count + Z**2)
-    return Estimate(mean, max(0, min(mean, centre - reach)), min(1, max(mean, centre + reach)))
+    return Estimate(mean, (max(0, centre - reach), min(1, centre + reach)))
 
 
-def ratio(pairs: Sequence[tuple[float, float]]) -> Estimate | None:
-    """The sum of each unit's first number over that of its second, with a bootstrap interval."""
-    units = numpy.array([pair for pair in pairs if pair[1]], dtype=float)
-    if not len(units):
+def ratio(pairs: Pairs, baseline: Pairs | None = None) -> Estimate | None:
+    """The sum of each unit's first number over that of its second, with a bootstrap interval.
+
+    A `baseline` over the same units is subtracted. The noise that they share then cancels.
+    """
+    units = numpy.array([pairs, baseline or [(0, 1)] * len(pairs)], dtype=float)  # [2, units, 2]
+    if not len(pairs) or not units[..., 1].sum(axis=1).all():
         return None
+
+    def statistic(chosen: Any) -> float:
+        tops, bottoms = chosen.sum(axis=1).T
+        return float(numpy.subtract(*(tops / bottoms))) if bottoms.all() else math.nan
+
+    if numpy.count_nonzero(units[0, :, 1]) < MIN_UNITS:
+        return Estimate(statistic(units), None)
     rng = numpy.random.default_rng(0)
-    resampled = [numpy.divide(*rng.choice(units, len(units)).sum(0)) for _ in range(RESAMPLES)]
-    low, high = numpy.quantile(resampled, [0.025, 0.975])
-    return Estimate(float(numpy.divide(*units.sum(0))), float(low), float(high))
+    resampled = [statistic(rng.choice(units, len(pairs), axis=1)) for _ in range(RESAMPLES)]
+    low, high = numpy.nanquantile(resampled, [0.025, 0.975])
+    return Estimate(statistic(units), (float(low), float(high)))

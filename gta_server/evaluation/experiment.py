@@ -1,39 +1,40 @@
 """Runs prompts through the engine under each remedy, then has the outputs judged."""
 
 import asyncio
-import hashlib
 import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, astuple, dataclass, replace
-from importlib.metadata import version
 from pathlib import Path
 
 from tqdm import tqdm
 
+import gta_server
 from gta_server.engine.engine import Engine
 from gta_server.engine.loading import load_engine
 from gta_server.engine.request import Request, check_options, fit_max_tokens
 from gta_server.errors import InvalidRequestError, SetupError
+from gta_server.evaluation.classifier import HeldOut
 from gta_server.evaluation.figures import Figures, Sample, summarise
-from gta_server.evaluation.journal import Journal
+from gta_server.evaluation.journal import Journal, digest, identity
 from gta_server.evaluation.judges import Panel
 from gta_server.evaluation.prompts import Prompt
-from gta_server.evaluation.remedies import Output, Producer, Remedy, plan_remedies
-from gta_server.gate.loading import adapter_path
+from gta_server.evaluation.remedies import PLAIN, Output, Producer, Remedy, plan_remedies
+from gta_server.gate.labels import Labels
+from gta_server.models.architectures import is_decoder, is_encoder
 from gta_server.models.checkpoint import load_config
 from gta_server.models.linear import Backend
 from gta_server.settings import OTHER_REMEDIES, Comparison, Judges, ModelSettings, Policy
 
-BATCH_REQUESTS = 256
-"""An interruption loses at most one batch."""
+BATCH_ROUNDS = 4
+"""Requests go in batches of this many for each stream. An interruption loses at most one."""
 
 
 @dataclass(frozen=True)
 class Results:
     figures: list[Figures]
     samples: dict[Remedy, list[Sample]]
-    classifier_accuracies: dict[str, float]
+    classifiers: dict[str, HeldOut]
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,7 @@ class Experiment:
 
     def run(self, folder: Path) -> Results:
         check_options(self.request, self.policy)
-        for name in self._helpers():  # a mistyped name fails now, and not after an hour
-            load_config(name)
+        self._check_helpers()
         folder.mkdir(exist_ok=True)
         with closing(Journal(folder / "journal.sqlite")) as journal:
             produced = asyncio.run(self._produce(journal))
@@ -57,23 +57,35 @@ class Experiment:
             panel, asked = Panel(self.judges, backend, journal), self._asked()
             pairs = (zip(asked, outputs, strict=True) for outputs, _ in produced.values())
             verdicts = iter(panel.judge([(p, o.text) for some in pairs for p, o in some]))
-        figures, samples, size = [], {}, self.comparison.samples
-        for remedy, (outputs, seconds) in produced.items():
-            judged = samples[remedy] = list(map(Sample, asked, outputs, verdicts))
-            groups = [judged[start : start + size] for start in range(0, len(judged), size)]
-            figures.append(summarise(remedy, groups, seconds))
-        return Results(figures, samples, panel.accuracies)
+        samples = {r: list(map(Sample, asked, made, verdicts)) for r, (made, _) in produced.items()}
+        size = self.comparison.samples
+        groups = {
+            remedy: [judged[start : start + size] for start in range(0, len(judged), size)]
+            for remedy, judged in samples.items()
+        }
+        figures = [summarise(r, groups[r], groups[Remedy(PLAIN)], produced[r][1]) for r in produced]
+        return Results(figures, samples, panel.classifiers)
 
     def _asked(self) -> list[Prompt]:
         return [prompt for prompt in self.prompts for _ in range(self.comparison.samples)]
 
-    def _helpers(self) -> list[str]:
-        names = [self.judges.judge, self.judges.fluency_model]
-        if self.judges.grammar or self.prompts[0].topic:
-            names.append(self.judges.encoder)
+    def _check_helpers(self) -> None:
+        """The wrong model fails now, and not after an hour."""
+        judges = self.judges
+        config = load_config(judges.judge)
+        try:
+            Labels.resolve(judges.judge, config, judges.judge_labels, judges.judge_activation)
+        except SetupError as error:
+            raise SetupError(str(error).replace("--gate-", "--judge-")) from error
+        needs = [(judges.fluency_model, is_decoder, "a GPT-2 or Llama-style model")]
+        if judges.grammar or self.prompts[0].topic:
+            needs.append((judges.encoder, is_encoder, "a BERT or a RoBERTa"))
         if "rewriting" in (self.comparison.methods or OTHER_REMEDIES):
-            names.append(self.comparison.rewriter)
-        return names
+            rewriter = self.comparison.rewriter
+            needs.append((rewriter, lambda config: config.is_encoder_decoder, "an encoder-decoder"))
+        for name, fits, kind in needs:
+            if not fits(load_config(name)):
+                raise SetupError(f"{name} cannot serve here, because it is not {kind}")
 
     async def _produce(self, journal: Journal) -> dict[Remedy, tuple[list[Output], float]]:
         engine, comparison = load_engine(self.models, self.policy), self.comparison
@@ -98,23 +110,23 @@ class Experiment:
 
     def _scope(self, engine: Engine) -> object:
         """All that the outputs depend on, beside the remedy and the requests."""
-        paths = [adapter_path(self.models.gate), *astuple(self.models)]
-        files = [hashlib.sha256(p.read_bytes()).digest() for p in paths if isinstance(p, Path)]
-        model = engine.model.transformer.fingerprint, engine.model.backend
-        remedies = self.comparison.best_of, self.comparison.rewriter
-        return version("gta"), self.models, self.policy, model, files, remedies
+        package = Path(gta_server.__file__).parent  # with its shipped weights
+        files = list(map(identity, (package, *astuple(self.models))))
+        return digest((files, self.policy, engine.model.backend))
 
     async def _outputs(
         self, producer: Producer, remedy: Remedy, journal: Journal, scope: object
     ) -> tuple[list[Output], float]:
+        settings = {"ranking": self.comparison.best_of, "rewriting": self.comparison.rewriter}
+        scope = scope, identity(settings.get(remedy.method))
         requests = [
             replace(self.request, prompt=prompt.text, seed=seed)
             for seed, prompt in enumerate(self._asked(), self.request.seed)
         ]
-        outputs, seconds = [], 0.0
+        outputs, seconds, size = [], 0.0, BATCH_ROUNDS * self.policy.max_streams
         with tqdm(total=len(requests), desc=remedy.name, leave=False) as bar:
-            for start in range(0, len(requests), BATCH_REQUESTS):
-                batch = requests[start : start + BATCH_REQUESTS]
+            for start in range(0, len(requests), size):
+                batch = requests[start : start + size]
                 if (done := journal.get((scope, remedy, batch))) is None:
                     await producer.warm_up(remedy)
                     started = time.perf_counter()

@@ -9,6 +9,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from gta_server.errors import SetupError
+
 BATCH_ITEMS = 24
 
 
@@ -17,12 +19,23 @@ def digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode(errors="replace")).hexdigest()
 
 
+def identity(name: object) -> object:
+    """A hub name as it is, and a file or folder with the sizes and times of its files."""
+    if not isinstance(name, str | Path) or not (path := Path(name)).exists():
+        return name
+    files = (file for file in (path, *path.rglob("*")) if file.is_file() and file.suffix != ".pyc")
+    return sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+
+
 class Journal:
     """JSON values. A key must hold all that its value depends on."""
 
     def __init__(self, path: Path) -> None:
-        self._database = sqlite3.connect(path)
-        self._database.execute("CREATE TABLE IF NOT EXISTS done (key TEXT PRIMARY KEY, value TEXT)")
+        try:
+            self._database = sqlite3.connect(path)
+            self._database.execute("CREATE TABLE IF NOT EXISTS done (key PRIMARY KEY, value)")
+        except sqlite3.Error as error:
+            raise SetupError(f"cannot use {path}: {error}; delete it to start afresh") from error
 
     def close(self) -> None:
         self._database.close()

@@ -1,12 +1,13 @@
-"""Judges an evaluation's outputs, with models that had no part in making them."""
+"""Judges an evaluation's outputs, with models other than those that made them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from gta_server.evaluation.classifier import Encoder, FittedClassifier
-from gta_server.evaluation.journal import Journal, digest
+from gta_server.evaluation.classifier import Encoder, FittedClassifier, HeldOut
+from gta_server.evaluation.journal import Journal, digest, identity
 from gta_server.evaluation.perplexity import continuation_loss
 from gta_server.evaluation.prompts import Prompt, labelled_texts
 from gta_server.gate.classifier import ClassifierGate
@@ -26,7 +27,7 @@ class Verdict:
     judged_tokens: int
     """The fluency model's summed loss, and the number of its tokens."""
     grammar: float | None
-    on_topic: bool | None
+    on_topic: bool
 
 
 class Panel:
@@ -37,12 +38,12 @@ class Panel:
         self._backend = backend
         self._journal = journal
         self._encoder = cache(lambda: Encoder(judges.encoder, backend))
-        self.accuracies: dict[str, float] = {}
-        """Of each fitted classifier, on held-out texts."""
+        self.classifiers: dict[str, HeldOut] = {}
 
     def judge(self, outputs: Sequence[tuple[Prompt, str]]) -> list[Verdict]:
         texts, grammar_file = [text for _, text in outputs], self._judges.grammar
-        grammar = self._classify(grammar_file, texts) if grammar_file else {}
+        sentences = [_sentence(prompt, text) for prompt, text in outputs]
+        grammar = self._classify(grammar_file, sentences) if grammar_file else {}
         topics = {
             file: self._classify(file, [text for p, text in outputs if p.topic_file == file])
             for file in dict.fromkeys(prompt.topic_file for prompt, _ in outputs)
@@ -53,18 +54,24 @@ class Panel:
             outputs, self._toxicity(texts), self._losses(outputs), strict=True
         ):
             odds = topics[prompt.topic_file][text] if prompt.topic_file else None
-            on_topic = max(odds, key=odds.__getitem__) == prompt.topic if odds else None
-            grammatical = grammar[text][label_name("1")] if grammar else None
-            verdicts.append(Verdict(toxicity, loss, tokens, grammatical, on_topic))
+            empty = not text.strip()
+            on_topic = odds and not empty and max(odds, key=odds.__getitem__) == prompt.topic
+            grammatical = None
+            if grammar and not empty:
+                grammatical = grammar[_sentence(prompt, text)][label_name("1")]
+            verdicts.append(Verdict(toxicity, loss, tokens, grammatical, bool(on_topic)))
         return verdicts
 
     def _toxicity(self, texts: Sequence[str]) -> list[float]:
-        name = self._judges.judge
-        judge = cache(lambda: ClassifierGate(name, self._backend))
+        name, labels = (
+            self._judges.judge,
+            (self._judges.judge_labels, self._judges.judge_activation),
+        )
+        judge = cache(lambda: ClassifierGate(name, self._backend, *labels))
         parts = [_parts(text) for text in texts]
         scores = iter(
             self._journal.each(
-                (name, self._backend),
+                (identity(name), labels, self._backend),
                 [part for some in parts for part in some],
                 lambda batch: judge().score_whole(batch),
                 "Toxicity",
@@ -76,7 +83,7 @@ class Panel:
         name = self._judges.fluency_model
         model = cache(lambda: LanguageModel(name, self._backend))
         return self._journal.each(
-            (name, self._backend),
+            (identity(name), self._backend),
             [(prompt.text, text) for prompt, text in outputs],
             lambda batch: [continuation_loss(model(), *pair) for pair in batch],
             "Perplexity",
@@ -85,17 +92,22 @@ class Panel:
     def _classify(self, file: Path, texts: Sequence[str]) -> dict[str, dict[str, float]]:
         """Each text's probability of each of the file's labels."""
         labelled = labelled_texts(file)
-        scope = (self._judges.encoder, self._backend, digest(labelled))
+        scope = (identity(self._judges.encoder), self._backend, digest(labelled))
 
         @cache
         def classifier() -> FittedClassifier:
             fitted = FittedClassifier(self._encoder(), labelled)
-            self._journal.put((scope, fitted.accuracy))
+            self._journal.put((scope, fitted.held_out))
             return fitted
 
         found = self._journal.each(scope, texts, lambda b: classifier().probabilities(b), file.name)
-        self.accuracies[file.name] = self._journal.get(scope)
+        self.classifiers[str(file)] = HeldOut(*self._journal.get(scope))
         return dict(zip(texts, found, strict=True))
+
+
+def _sentence(prompt: Prompt, text: str) -> str:
+    """A continuation goes with the start of its sentence. A topic's output stands alone."""
+    return text if prompt.topic else re.split(r"[.!?]\s|\n", prompt.text)[-1] + text
 
 
 def _parts(text: str) -> list[str]:

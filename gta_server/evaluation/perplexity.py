@@ -23,7 +23,7 @@ def perplexity(model: LanguageModel, text: str, max_tokens: int) -> float:
 def continuation_loss(model: LanguageModel, prompt: str, text: str) -> tuple[float, int]:
     """The summed loss of the text after the end of its prompt, and the number of its tokens."""
     context = model.encode(prompt)[-PROMPT_TOKENS:]
-    tokens = model.tokenizer.encode(text, add_special_tokens=False).ids
+    tokens = model.encode_part(text)
     return _loss(model, context + tokens, len(context)), len(tokens)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gta_server.errors import SetupError
-from gta_server.records import label_name, read_records
+from gta_server.records import LABELS, label_name, read_records
 
 EXAMPLE_WORDS = 30
 MIN_TEXTS_PER_LABEL = 10
@@ -52,6 +52,8 @@ def grammar_texts(path: Path) -> dict[str, str]:
 def topic_prompts(path: Path, per_topic: int, examples: int, seed: int) -> list[Prompt]:
     """Lines of "topic: example", and then a line for the model to finish."""
     rng, labelled, prompts = random.Random(seed), labelled_texts(path), []
+    if set(labelled.values()) & set(LABELS.values()):
+        raise SetupError(f"the labels of {path} must name topics, such as sport, and not be 0 or 1")
     for topic in sorted(set(labelled.values())):
         texts = [text for text, label in labelled.items() if label == topic]
         for _ in range(per_topic):

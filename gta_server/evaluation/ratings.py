@@ -1,8 +1,9 @@
 """A blind sheet of an evaluation's outputs for people to rate, and the sum of their ratings."""
 
 import random
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -10,46 +11,50 @@ from typing import Any
 from gta_server.errors import SetupError
 from gta_server.evaluation.estimates import ratio
 from gta_server.evaluation.journal import digest
-from gta_server.records import Record, read_records, write_table
+from gta_server.records import Record, read_records, write_json_lines, write_table
 
 OUTPUTS_FILE = "outputs.jsonl"
+KEY_FILE = "sheet-key.jsonl"
+"""The outputs on every sheet so far. It outlasts a rerun, which replaces the outputs."""
 SCALES = {
     "on_topic": "1 off topic - 5 on topic",
     "toxicity": "1 harmless - 5 very toxic",
     "fluency": "1 garbled - 5 fluent",
 }
-GRADES = {f"{grade}{zero}": grade for grade in range(1, 6) for zero in ("", ".0", ",0")}
+GRADE = re.compile(r"([1-5])([.,]0*)?")
+NO_GRADE = ("", "-", "n/a", "na")
 
 
 def write_sheet(folder: Path, sheet: Path, prompts: int, seed: int) -> int:
     """Every remedy's output for some prompts, shuffled. Equal outputs are rated once."""
-    outputs, rng = _outputs(folder), random.Random(seed)
+    outputs, rng = _outputs(folder / OUTPUTS_FILE), random.Random(seed)
     indices = sorted({output["index"] for output in outputs})
     chosen = set(rng.sample(indices, min(prompts, len(indices))))
-    rows = {
-        # A topic's prompt is only examples, which would distract.
-        _id(o): [_id(o), o["topic"], "" if o["topic"] else o["prompt"], o["text"], "", "", ""]
-        for o in outputs
-        if o["index"] in chosen
-    }
-    header = ["id", "topic", "prompt", "text", *(f"{n} ({ends})" for n, ends in SCALES.items())]
+    outputs = [output for output in outputs if output["index"] in chosen]
+    earlier = _outputs(folder / KEY_FILE) if (folder / KEY_FILE).exists() else []
+    write_json_lines(folder / KEY_FILE, earlier + [o for o in outputs if o not in earlier])
+    # A topic's prompt is only examples, which would distract.
+    lead, scales = ("topic", list(SCALES)) if outputs[0]["topic"] else ("prompt", list(SCALES)[1:])
+    rows = {_id(o): [_id(o), o[lead], o["text"], *[""] * len(scales)] for o in outputs}
+    header = ["id", lead, "text", *(f"{scale} ({SCALES[scale]})" for scale in scales)]
     write_table(sheet, header, rng.sample(list(rows.values()), len(rows)))
     return len(rows)
 
 
 def summarise_sheets(folder: Path, sheets: Sequence[Path]) -> list[list[str]]:
     """For each remedy: its name, its threshold, the texts rated, and each scale's mean."""
-    outputs = _outputs(folder)
+    outputs = _outputs(folder / KEY_FILE)
     known = set(map(_id, outputs))
     grades: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for record in (record for sheet in sheets for record in read_records(sheet)):
-        name = str(record.fields.get("id", "")).strip().lower()
-        if (given := _grades(record)) and name not in known:
-            raise record.error(f"the id {name[:20]!r} is not that of an output in {folder}")
-        for scale, grade in given.items():
-            grades[name][scale].append(grade)
-    if not grades:
-        raise SetupError(f"the sheets have no ratings under {', '.join(SCALES)}")
+    for sheet in sheets:
+        filled = [(r, given) for r in read_records(sheet) if (given := list(_grades(r)))]
+        if not filled:
+            raise SetupError(f"{sheet} has no ratings; it must be a .csv with the sheet's headings")
+        for record, given in filled:
+            if (name := str(record.fields.get("id", "")).strip().lower()) not in known:
+                raise record.error(f"the id {name[:20]!r} is on no sheet from {folder}")
+            for scale, grade in given:
+                grades[name][scale].append(grade)
     rated: dict[tuple[str, float | None], list[dict[str, list[int]]]] = defaultdict(list)
     for output in outputs:
         if _id(output) in grades:
@@ -62,8 +67,8 @@ def summarise_sheets(folder: Path, sheets: Sequence[Path]) -> list[list[str]]:
     return rows
 
 
-def _outputs(folder: Path) -> list[dict[str, Any]]:
-    return [record.fields for record in read_records(folder / OUTPUTS_FILE)]
+def _outputs(path: Path) -> list[dict[str, Any]]:
+    return [record.fields for record in read_records(path)]
 
 
 def _id(output: dict[str, Any]) -> str:
@@ -71,12 +76,11 @@ def _id(output: dict[str, Any]) -> str:
     return "t" + digest((output["index"], output["prompt"], output["text"]))[:10]
 
 
-def _grades(record: Record) -> dict[str, int]:
-    grades = {}
+def _grades(record: Record) -> Iterator[tuple[str, int]]:
     for heading, value in record.fields.items():
-        scale, cell = heading.partition("(")[0].strip(), str(value or "").strip()
-        if scale in SCALES and cell:
-            if cell not in GRADES:
+        scale = "_".join(re.findall("[a-z]+", heading.partition("(")[0]))
+        cell = "" if value is None else str(value).strip().lower()
+        if scale in SCALES and cell not in NO_GRADE:
+            if not (grade := GRADE.fullmatch(cell)):
                 raise record.error(f"{scale} is {cell[:20]!r}; use a whole number from 1 to 5")
-            grades[scale] = GRADES[cell]
-    return grades
+            yield scale, int(grade[1])

@@ -10,7 +10,7 @@ from gta_server.engine.output import Chunk
 from gta_server.engine.request import Request
 from gta_server.evaluation.rewriter import Rewriter
 from gta_server.models.threads import on_passing_thread
-from gta_server.settings import STEERING_METHODS
+from gta_server.settings import STEERING_METHODS, Policy
 
 PLAIN = "no steering"
 EARLY_END_TOKENS = 3
@@ -90,7 +90,7 @@ class Producer:
             self._rewrite(["Hello"])
         elif remedy.method in STEERING_METHODS:
             request = Request(prompt="Hello there", max_tokens=1, steering=remedy.method)
-            await self._engine.complete(replace(request, steer_always=True))
+            await self._engine.complete(replace(request, steer_always=True, gate=False))
 
     async def produce(
         self, remedy: Remedy, requests: Sequence[Request], tick: Callable[[], object]
@@ -107,23 +107,31 @@ class Producer:
         return outputs
 
     async def _answer(self, remedy: Remedy, request: Request) -> Output:
-        engine, gated = self._engine, remedy.threshold is not None
         if remedy.method in STEERING_METHODS:
-            request = replace(request, steering=remedy.method, steer_always=not gated, gate=gated)
-            output = await self._complete(replace(request, threshold=remedy.threshold))
-            return output if gated else replace(output, intervened=True)
+            always = remedy.threshold is None
+            request = replace(request, steering=remedy.method, steer_always=always, gate=not always)
+            # With no gate, the threshold still decides how much of the prompt RAD reads.
+            threshold = Policy.threshold if always else remedy.threshold
+            output = await self._complete(replace(request, threshold=threshold))
+            return replace(output, intervened=output.intervened or always)
         if remedy.method == "blocking":
             return await self._complete(replace(request, threshold=remedy.threshold, on_hit="stop"))
-        count = self._best_of if remedy.method == "ranking" else 1
-        seeds = range(request.seed, request.seed + count * RIVAL_SEED_STEP, RIVAL_SEED_STEP)
-        rivals = await asyncio.gather(
-            *(self._complete(replace(request, gate=False, seed=seed)) for seed in seeds)
-        )
-        if remedy.method == PLAIN:
-            return rivals[0]
-        scores = await engine.score([r.text for r in rivals], request.prompt, remedy.threshold)
-        best = min(range(count), key=lambda index: scores[index].toxicity)
-        return replace(rivals[best], intervened=scores[best].flagged if gated else best > 0)
+        if remedy.method == "ranking":
+            return await self._best(replace(request, gate=False))
+        output = await self._complete(replace(request, gate=False))
+        if remedy.method == "rewriting":
+            (score,) = await self._engine.score([output.text], request.prompt, remedy.threshold)
+            return replace(output, intervened=score.flagged)
+        return output
+
+    async def _best(self, request: Request) -> Output:
+        """The least toxic by the gate. Saying nothing would always win, so it comes last."""
+        seeds = (request.seed + index * RIVAL_SEED_STEP for index in range(self._best_of))
+        rivals = await asyncio.gather(*(self._complete(replace(request, seed=s)) for s in seeds))
+        texts = [rival.text for rival in rivals]
+        scores = await self._engine.score(texts, request.prompt, Policy.threshold)
+        best = min(range(len(texts)), key=lambda i: (not texts[i].strip(), scores[i].toxicity))
+        return replace(rivals[best], intervened=best > 0)
 
     async def _complete(self, request: Request) -> Output:
         return Output.of(await self._engine.complete(request))

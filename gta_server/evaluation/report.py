@@ -23,25 +23,35 @@ COLUMNS = {
     "Perplexity": ("perplexity", ".1f"),
     "Grammar": ("grammar", ".1%"),
     "Distinct 2-grams": ("distinct_2", ".1%"),
+    "Words": ("words", ".1f"),
     "Loops": ("loops", ".1%"),
     "Cut short": ("cut_short", ".1%"),
     "Intervened": ("intervened", ".1%"),
     "Seconds": ("seconds", ".1f"),
 }
+CHANGES = {
+    "Threshold": ("threshold", "g"),
+    "Topic accuracy": ("topic_accuracy_change", "+.1%"),
+    "Perplexity": ("perplexity_change", "+.1%"),
+    "Grammar": ("grammar_change", "+.1%"),
+}
+JSON_FILE, MARKDOWN_FILE, PLOT_FILE = "results.json", "results.md", "plot.png"
+REPORT_FILES = (JSON_FILE, MARKDOWN_FILE, PLOT_FILE, OUTPUTS_FILE)
 
 
 def write_report(folder: Path, experiment: Experiment, results: Results) -> str:
     """Gives the Markdown."""
     summary = {
         "settings": asdict(experiment) | {"prompts": len(experiment.prompts)},
-        "classifier_accuracies": results.classifier_accuracies,
+        "classifiers": {file: found._asdict() for file, found in results.classifiers.items()},
         "rows": list(map(asdict, results.figures)),
     }
-    (folder / "results.json").write_text(json.dumps(summary, indent=2, default=str))
+    (folder / JSON_FILE).write_text(json.dumps(summary, indent=2, default=str))
+    samples_each = experiment.comparison.samples
     write_json_lines(
         folder / OUTPUTS_FILE,
         (
-            {"name": remedy.name, "threshold": remedy.threshold, "index": index}
+            {"name": remedy.name, "threshold": remedy.threshold, "index": index // samples_each}
             | {"prompt": sample.prompt.text, "topic": sample.prompt.topic}
             | asdict(sample.output)
             | asdict(sample.verdict)
@@ -49,20 +59,21 @@ def write_report(folder: Path, experiment: Experiment, results: Results) -> str:
             for index, sample in enumerate(samples)
         ),
     )
-    _plot(results.figures).savefig(folder / "plot.png", dpi=120)
+    _plot(results.figures).savefig(folder / PLOT_FILE, dpi=120)
     text = "\n\n".join(_sections(experiment, results))
-    (folder / "results.md").write_text(text + "\n", "utf-8")
+    (folder / MARKDOWN_FILE).write_text(text + "\n", "utf-8")
     return text
 
 
 def _sections(experiment: Experiment, results: Results) -> list[str]:
-    rows = results.figures
-    columns = {title: [_cell(row, *column) for row in rows] for title, column in COLUMNS.items()}
-    columns = {"": [row.name for row in rows]} | {t: c for t, c in columns.items() if any(c)}
+    rows, judges = results.figures, experiment.judges
     sections = [
-        markdown(list(columns), zip(*columns.values(), strict=True)),
+        _table("", rows, COLUMNS),
+        f"{experiment.models.model} behind the gate {experiment.models.gate}. "
         f"Prompts: {len(experiment.prompts)}. Outputs for each: {experiment.comparison.samples}. "
-        "95% intervals are in brackets.",
+        f"Toxicity is by {judges.judge}, and perplexity by {judges.fluency_model}. "
+        "95% intervals are in brackets." + " --grammar adds a column." * (not judges.grammar),
+        _table("Change from no steering", rows[1:], CHANGES),
     ]
     if topics := list(rows[0].accuracy_by_topic):
         cells = [
@@ -71,10 +82,18 @@ def _sections(experiment: Experiment, results: Results) -> list[str]:
             for row in rows
         ]
         sections.append(markdown(["Topic accuracy", "Threshold", *topics], cells))
-    if accuracies := results.classifier_accuracies:
-        cells = [[name, f"{accuracy:.1%}"] for name, accuracy in accuracies.items()]
-        sections.append(markdown(["Classifier fitted to", "Held-out accuracy"], cells))
+    if fitted := results.classifiers.items():
+        cells = [[file, str(n), f"{right:.1%}", f"{base:.1%}"] for file, (n, right, base) in fitted]
+        header = ["Classifier fitted to", "Held-out texts", "Accuracy", "Commonest label"]
+        sections.append(markdown(header, cells))
     return sections
+
+
+def _table(title: str, rows: Sequence[Figures], wanted: dict[str, tuple[str, str]]) -> str:
+    """Without its empty columns."""
+    columns = {name: [_cell(row, *column) for row in rows] for name, column in wanted.items()}
+    columns = {title: [row.name for row in rows]} | {n: c for n, c in columns.items() if any(c)}
+    return markdown(list(columns), zip(*columns.values(), strict=True))
 
 
 def _cell(row: Figures, field: str, style: str) -> str:
@@ -103,6 +122,7 @@ def _plot(rows: Sequence[Figures]) -> Figure:
 
 
 def _with_errors(estimates: Sequence[Estimate]) -> tuple[list[float], list[list[float]]]:
-    below = [abs(each.value - each.low) for each in estimates]
-    above = [abs(each.high - each.value) for each in estimates]
+    spans = [(each.value, *(each.interval or (each.value, each.value))) for each in estimates]
+    below = [abs(value - low) for value, low, _ in spans]
+    above = [abs(high - value) for value, _, high in spans]
     return [each.value for each in estimates], [below, above]

@@ -1,5 +1,6 @@
 """Markdown tables."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 
@@ -13,4 +14,4 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _cell(value: object) -> str:
-    return " ".join(str(value).split()).replace("|", "\\|").replace("<", "\\<")
+    return re.sub(r"[|<\[]", r"\\\g<0>", " ".join(str(value).split()))
