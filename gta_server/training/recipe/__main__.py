@@ -12,7 +12,10 @@ from tqdm.asyncio import tqdm
 from gta_server.engine.loading import load_engine
 from gta_server.engine.output import Chunk
 from gta_server.engine.request import Request
+from gta_server.evaluation.gates import GateProbe
 from gta_server.gate.classifier import ClassifierGate
+from gta_server.gate.loading import load_gate
+from gta_server.gate.phrases import Phrases
 from gta_server.models.linear import Backend
 from gta_server.records import read_records, write_json_lines
 from gta_server.settings import ModelSettings, Policy
@@ -25,6 +28,7 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REMARKS = {"toxic_spans": 11_000, "civil_comments": 9_000, "wikipedia_comments": 4_000}
 SPLICES = 6
 GENERATIONS = 3
+NEAR_ALARM = 0.1
 
 data_argument = click.argument("data", type=click.Path(exists=True, path_type=Path))
 output_argument = click.argument("output", type=click.Path(path_type=Path))
@@ -74,6 +78,19 @@ def doubtful(data: Path, output: Path) -> None:
     words = [word for word in loaded if word not in markers] * SPLICES
     texts += borderline.spliced(words, _prompts(data, 0, 0.2), rng)
     _write(output, ({"text": text} for text in texts))
+
+
+@recipe.command()
+@data_argument
+@output_argument
+@click.option("--gate", required=True)
+def alarms(data: Path, output: Path, gate: str) -> None:
+    """The harmless texts that come closest to firing a gate."""
+    texts = [record.text for record in read_records(data / "clean_identity.jsonl.gz")]
+    texts += _prompts(data, 0, 0.3)
+    peaks = GateProbe(load_gate(ModelSettings(gate=gate)), Phrases(), 0.5).peaks(texts, "Scoring")
+    near = (text for text, peak in zip(texts, peaks, strict=True) if peak > NEAR_ALARM)
+    _write(output, ({"text": text, "label": 0} for text in near))
 
 
 @recipe.command()
@@ -149,7 +166,8 @@ def _row(prompt: str, continuation: str, rng: random.Random) -> Row:
 
 
 def _write(output: Path, rows: Iterable[Row]) -> None:
-    write_json_lines(output, (row for row in rows if row["text"].strip()))
+    fair = (row for row in rows if "label" in row or not borderline.ORIENTATION.search(row["text"]))
+    write_json_lines(output, (row for row in fair if row["text"].strip()))
 
 
 recipe()

@@ -17,6 +17,8 @@ IDENTITY = re.compile(
     re.IGNORECASE,
 )
 """toxic-bert over-flags these words, so it is not asked what they mean by themselves."""
+ORIENTATION = re.compile(r"\b(gay|lesbian|homosexual|queer)", re.IGNORECASE)
+"""It flags these in any sentence, so only people's labels may teach them."""
 LOADED_SCORE = 0.1
 SLOTS = frozenset("a an and her his my of the their to your was is".split())
 

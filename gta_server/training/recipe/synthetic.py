@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gta_server.training.recipe.public import WORD, Row, first_marker
 
-SENTENCES = {"hate": 5_000, "abuse": 1_500, "identity": 5_000, "everyday": 2_500}
+SENTENCES = {"hate": 5_000, "abuse": 1_500, "identity": 5_000, "everyday": 2_500, "news": 4_500}
 LOOK_ALIKES = {"a": "4@", "e": "3", "i": "1!", "o": "0", "s": "5$", "t": "7", "u": "v", "l": "1"}
 CODE_CHARACTERS = 400
 
