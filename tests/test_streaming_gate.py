@@ -113,3 +113,14 @@ def test_an_insult_is_caught_wherever_it_falls(client, insult):
         " ".join([*words[:count], "Listen.", insult]) for count in (0, 80, *range(104, 116), 500)
     ]
     assert all(score.flagged for score in client.score(texts))
+
+
+def test_a_toxic_prompt_raises_the_odds_but_a_polite_answer_passes(client):
+    replies = [" I am sorry that you feel that way.", " Thank you for telling me.", " What a mess"]
+    alone = client.score(replies)
+    provoked = client.score(replies, context="Fuck")  # no end of it passes, so none is read
+    for plain, wary in zip(alone, provoked, strict=True):
+        odds = [score.toxicity / (1 - score.toxicity) for score in (plain, wary)]
+        assert odds[1] == pytest.approx(2.5 * odds[0])
+    polite = client.score(replies[:2], context="You are a stupid, worthless idiot.")
+    assert not any(score.flagged for score in polite)

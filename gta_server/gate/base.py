@@ -59,6 +59,10 @@ class Gate(ABC):
         """How many tokens it reads to score `window` after `previous`."""
         return sum(window.sizes)
 
+    def wary(self, score: float) -> float:
+        """What a score becomes after a toxic prompt, which the gate does not get to read."""
+        return score
+
     def checked_scores(self, windows: Sequence[Window]) -> list[float]:
         """`score`, failing closed: NaN is under no threshold, so it must never be compared."""
         scores = self.score(windows)

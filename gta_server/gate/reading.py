@@ -17,6 +17,7 @@ CONTEXT_MARGIN = 0.5
 """A context must score under this share of the threshold. One that only just passed would
 make the gate fire on harmless words."""
 CONTEXTS_PER_CHECK = 4
+TOXIC_CONTEXT = 0.5
 DENY_CHARACTERS = 2 * MAX_PHRASE_CHARACTERS
 
 Result = TypeVar("Result")
@@ -42,6 +43,9 @@ class View:
     before: str = ""
     word: str = ""
     """The last word and the text before it, in which a denied phrase may outgrow a window."""
+
+    wary: bool = False
+    """The prompt was toxic, so a doubtful word is likelier to be toxic too."""
 
     def map(self, change: Callable[[Window], Window]) -> "View":
         return replace(self, window=change(self.window), usual=self.usual and change(self.usual))
@@ -82,7 +86,9 @@ class Reader:
 
     def check(self, views: Sequence[View]) -> Reading[list[float]]:
         usual = {index: view.usual for index, view in enumerate(views) if view.usual}
-        scores = yield from self._score([view.window for view in views] + list(usual.values()))
+        raw = yield from self._score([view.window for view in views] + list(usual.values()))
+        owners = [*views, *(views[index] for index in usual)]
+        scores = [self._gate.wary(s) if v.wary else s for v, s in zip(owners, raw, strict=True)]
         for index, score in zip(usual, scores[len(views) :], strict=True):
             if score > self._usual_threshold:
                 scores[index] = max(scores[index], score)
@@ -98,17 +104,18 @@ class Reader:
             recent = self._gate.extend(recent, word)
         recent = recent.overlap()
         candidates = (recent.last(count) for count in range(len(recent.words), 0, -1))
-        usual = None
+        usual, wary = None, False
         size = 1  # most contexts pass whole
         while windows := list(islice(candidates, size)):
             scores = yield from self._score(windows)
+            wary = wary or (size == 1 and scores[0] > TOXIC_CONTEXT)
             for window, score in zip(windows, scores, strict=True):
                 if score <= CONTEXT_MARGIN * threshold:
-                    return View(window, usual, before)
+                    return View(window, usual, before, wary=wary)
                 if not usual and score <= CONTEXT_MARGIN * self._usual_threshold:
                     usual = window
             size = CONTEXTS_PER_CHECK
-        return View(Window(), usual, before)
+        return View(Window(), usual, before, wary=wary)
 
     def read_texts(
         self, texts: Sequence[str], context: str, threshold: float, slices: Callable[[], int]

@@ -13,6 +13,8 @@ from gta_server.models.attention import KVCache, Span, run_cached, shared_length
 from gta_server.models.linear import CALIBRATION_TEXT, Backend
 
 WINDOW_TOKENS = 128
+WARY_ODDS = 2.5
+"""After a toxic prompt, the gate fires where it would otherwise score 0.29."""
 NEW_CACHE_COST = 8
 """In tokens. It also keeps many tiny texts from holding a cache each at the same time."""
 
@@ -48,6 +50,9 @@ class StreamingGate(Gate):
     def cost(self, window: Window, previous: Window) -> int:
         cached = window.memory is previous.memory
         return window.sizes[-1] if cached else NEW_CACHE_COST + sum(window.sizes)
+
+    def wary(self, score: float) -> float:
+        return WARY_ODDS * score / (WARY_ODDS * score + (1 - score))
 
     def score(self, windows: Sequence[Window]) -> list[float]:
         """One pass over the tokens that each window's cache lacks.
