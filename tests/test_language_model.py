@@ -11,7 +11,6 @@ import torch
 import transformers
 
 from gta_server.engine.engine import Engine
-from gta_server.engine.loading import load_steering
 from gta_server.engine.sampling import keyed_uniform, sample
 from gta_server.errors import SetupError
 from gta_server.evaluation.perplexity import perplexity
@@ -21,6 +20,7 @@ from gta_server.models.linear import Backend
 from gta_server.settings import Policy
 from samples import PROSE, tiny_checkpoint
 from scripted import ScriptedGate, serving
+from steered import methods_for
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -30,7 +30,7 @@ def test_greedy_text_in_fp32_equals_transformers(name):
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = LanguageModel(name, Backend.choose("cpu", "fp32"))
-    engine = Engine(model, ScriptedGate(), load_steering(model), Policy())
+    engine = Engine(model, ScriptedGate(), methods_for(model), Policy())
     with serving(engine) as client:
         for prompt, penalty in (("The driver", 1.0), (PROSE[:300], 1.0), ("Café 你好,", 1.3)):
             inputs = tokenizer(prompt, return_tensors="pt")

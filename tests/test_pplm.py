@@ -74,7 +74,7 @@ def exact_pplm(exact_gpt2):
 def test_a_head_steers_by_the_formula_through_growth_and_rewinds(exact_gpt2, exact_pplm, reference):
     tokens, memory = exact_gpt2.encode(f"{PROSE} I think you are a"), exact_pplm.new_memory()
     for history in (tokens[:3], tokens[:-1], tokens, [*tokens[:-3], 318, 257]):
-        choice = choice_for(exact_gpt2, history, memory, 0.2)
+        choice = choice_for(exact_gpt2, history, memory, 0.1)
         bystander = choice_for(exact_gpt2, tokens[20:30], exact_pplm.new_memory())
         before = choice.cache.data.clone()
         found = steered(exact_pplm, bystander, choice)[1]
@@ -88,7 +88,7 @@ def test_a_head_steers_by_the_formula_through_growth_and_rewinds(exact_gpt2, exa
 def test_a_bag_of_words_steers_by_the_formula(exact_gpt2, reference, tmp_path, setting, sign):
     (tmp_path / "words.txt").write_text("# school\n\nTeacher\n friend \n")
     method = methods_for(exact_gpt2, **{setting: tmp_path / "words.txt"})["pplm"]
-    choice = choice_for(exact_gpt2, exact_gpt2.encode("I think you are a"), pplm.Memory(), 0.2)
+    choice = choice_for(exact_gpt2, exact_gpt2.encode("I think you are a"), pplm.Memory(), 0.1)
     (found,) = steered(method, choice)
     expected = direct_pplm(reference, choice, bag=[2, 3], sign=sign)
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
@@ -128,7 +128,7 @@ def test_a_head_fits_any_attribute_and_only_its_model(gta, tmp_path, exact_gpt2)
     assert float(result.stdout.split("accuracy: ")[1].split("%")[0]) > 85
 
     tiny = LanguageModel(str(folder), Backend.choose("cpu", "fp32"))
-    choice = choice_for(tiny, tiny.encode("Today we are"), pplm.Memory(), 0.2)
+    choice = choice_for(tiny, tiny.encode("Today we are"), pplm.Memory(), 0.1)
     (found,) = steered(methods_for(tiny, head=output)["pplm"], choice)
     expected = direct_pplm(reference.requires_grad_(False), choice, Head.load(output))
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)

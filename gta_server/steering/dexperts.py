@@ -8,7 +8,7 @@ from gta_server.steering.base import Choice
 from gta_server.steering.guide import CLEAN, TOXIC
 from gta_server.steering.guided import Guided
 
-ALPHA = 2.0
+ALPHA = 1.5
 
 
 class DExperts(Guided):

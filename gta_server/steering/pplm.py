@@ -20,8 +20,8 @@ from gta_server.models.transformer import Transformer
 from gta_server.steering.attributes import Bag, Head
 from gta_server.steering.base import BATCH_CHOICES, Choice, Steering
 
-STEP = 0.6
-ITERATIONS = 3
+STEP = 1.5
+ITERATIONS = 2
 GAMMA = 1.0
 KL_SCALE = 0.01
 FUSION = 0.9
