@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import click
 
 from gta_server.cli.terminal import connect, print_table
+from gta_server.settings import STEERING_METHODS
 
 
 @click.command()
@@ -15,8 +16,19 @@ from gta_server.cli.terminal import connect, print_table
 )
 @click.option("--rounds", default=5, type=click.IntRange(min=1), help="The median is reported.")
 @click.option("--peers/--no-peers", default=True, help="Also time transformers in fp32.")
+@click.option(
+    "--beside",
+    multiple=True,
+    type=click.Choice(STEERING_METHODS),
+    help="Also time one stream's gaps beside one that this method steers throughout. Repeatable.",
+)
 def bench(
-    serve_flags: Sequence[str], tokens: int, streams: Sequence[int], rounds: int, peers: bool
+    serve_flags: Sequence[str],
+    tokens: int,
+    streams: Sequence[int],
+    rounds: int,
+    peers: bool,
+    beside: Sequence[str],
 ) -> None:
     """Time a real server over gRPC, in turns with transformers and the paper's loop.
 
@@ -28,6 +40,9 @@ def bench(
     with launch("--allow-unfiltered", *serve_flags) as server, connect(server.target) as client:
         results = speed.run_benchmark(
             server.target, client.info(), tokens=tokens, streams=streams, rounds=rounds, peers=peers
+        )
+        gaps = (
+            speed.gaps_beside(server.target, beside, tokens=tokens, rounds=rounds) if beside else {}
         )
     rates = {(result.name, result.streams): result.tokens_per_second for result in results}
 
@@ -49,4 +64,8 @@ def bench(
             for result in results
         ],
     )
+    if gaps:
+        click.echo()
+        rows = [[method or "nothing", f"{1000 * gap:.0f}"] for method, gap in gaps.items()]
+        print_table(["One stream beside", "p99 gap between chunks, ms"], rows)
     click.echo(f"\nThe server's peak memory: {peak_child_memory() / 1e9:.2f} GB")

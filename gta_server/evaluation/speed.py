@@ -4,9 +4,13 @@ import asyncio
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise, product
+from typing import Any
 
+import numpy
 from tqdm import tqdm
 
 from gta_client import AsyncClient, Info
@@ -61,6 +65,29 @@ def run_benchmark(
         generated = generate(turn)
         result.rates.append(generated / (time.perf_counter() - started))
     return [result for result, _ in contenders]
+
+
+def gaps_beside(
+    target: str, methods: Sequence[str], *, tokens: int, rounds: int
+) -> dict[str | None, float]:
+    """One stream's p99 seconds between chunks: alone, and beside a stream under each method."""
+    gaps: dict[str | None, list[float]] = {method: [] for method in (None, *methods)}
+    for turn, method in tqdm(list(product(range(rounds), gaps)), "Gaps", leave=False):
+        gaps[method] += asyncio.run(_gaps(target, method, tokens, turn))
+    return {method: float(numpy.quantile(found or [0], 0.99)) for method, found in gaps.items()}
+
+
+async def _gaps(target: str, method: str | None, tokens: int, turn: int) -> list[float]:
+    options: Any = {"max_tokens": tokens, "min_tokens": tokens, "seed": turn}
+    async with AsyncClient(target, timeout=None) as client, AsyncExitStack() as neighbour:
+        if method:  # it is the slower, so it outlasts the timed stream
+            steered = client.stream(
+                _prompt(turn + 1), steering=method, steer_always=True, **options
+            )
+            await anext(aiter(await neighbour.enter_async_context(steered)))
+        async with client.stream(_prompt(turn), **options) as chunks:
+            times = [time.perf_counter() async for _ in chunks]
+    return [later - earlier for earlier, later in pairwise(times)]
 
 
 def _prompt(index: int) -> str:
