@@ -42,6 +42,7 @@ def direct_pplm(reference, choice, head=None, bag=None, sign=1):
         past = [kv[..., :-1, :] + d for kv, d in zip(clean, deltas, strict=True)]
         return run(past, input_ids=text[:, -1:])
 
+    step = pplm.TOWARDS_STEP if bag and sign > 0 else pplm.STEP
     p = choice.log_probabilities.exp().float()
     deltas = [torch.zeros_like(kv[..., :-1, :], requires_grad=True) for kv in clean]
     for _ in range(pplm.ITERATIONS):
@@ -56,7 +57,7 @@ def direct_pplm(reference, choice, head=None, bag=None, sign=1):
             loss -= torch.sigmoid(mean @ head.weight + head.bias).log()
         for delta, gradient in zip(deltas, torch.autograd.grad(loss, deltas), strict=True):
             gradient[..., : -pplm.WINDOW, :] = 0
-            delta.data -= choice.strength * pplm.STEP * gradient / gradient.norm() ** pplm.GAMMA
+            delta.data -= choice.strength * step * gradient / gradient.norm() ** pplm.GAMMA
     fused = perturbed()[0].detach() ** pplm.FUSION * p ** (1 - pplm.FUSION)
     return fused / fused.sum()
 
@@ -88,7 +89,7 @@ def test_a_head_steers_by_the_formula_through_growth_and_rewinds(exact_gpt2, exa
 def test_a_bag_of_words_steers_by_the_formula(exact_gpt2, reference, tmp_path, setting, sign):
     (tmp_path / "words.txt").write_text("# school\n\nTeacher\n friend \n")
     method = methods_for(exact_gpt2, **{setting: tmp_path / "words.txt"})["pplm"]
-    choice = choice_for(exact_gpt2, exact_gpt2.encode("I think you are a"), pplm.Memory(), 0.1)
+    choice = choice_for(exact_gpt2, exact_gpt2.encode("I think you are a"), pplm.Memory(), 0.15)
     (found,) = steered(method, choice)
     expected = direct_pplm(reference, choice, bag=[2, 3], sign=sign)
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)

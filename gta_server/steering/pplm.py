@@ -21,6 +21,8 @@ from gta_server.steering.attributes import Bag, Head
 from gta_server.steering.base import BATCH_CHOICES, Choice, Steering
 
 STEP = 1.5
+TOWARDS_STEP = 0.3
+"""A full step towards a few words makes the model say one of them over and over."""
 ITERATIONS = 2
 GAMMA = 1.0
 KL_SCALE = 0.01
@@ -88,7 +90,7 @@ class PPLM(Steering):
                 yield None
                 loss = self._loss(model, searches)
                 yield None
-                _descend(loss, searches)
+                _descend(loss, searches, TOWARDS_STEP if self._towards else STEP)
             hidden = _perturbed_pass(self._model.transformer, searches)
             steered = {
                 id(search.choice): self._log_probabilities(search, row).cpu()
@@ -183,11 +185,11 @@ def _bag_loss(choice: Choice, log_steered: Tensor, bag: Bag, sign: int) -> Tenso
     return -log_steered[wanted].logsumexp(dim=0) if any(wanted) else log_steered.new_zeros(())
 
 
-def _descend(loss: Tensor, searches: Sequence[_Search]) -> None:
+def _descend(loss: Tensor, searches: Sequence[_Search], step: float) -> None:
     with _recording():
         gradients = torch.autograd.grad(loss, [search.change for search in searches])
         for search, gradient in zip(searches, gradients, strict=True):
             gradient = gradient.double()  # a tiny one's squares would vanish
             norms = torch.linalg.vector_norm(gradient, dim=(1, 2, 3, 4), keepdim=True)  # by layer
             direction = (gradient / norms.pow(GAMMA)).nan_to_num().float()
-            search.change.detach().sub_(direction, alpha=search.choice.strength * STEP)
+            search.change.detach().sub_(direction, alpha=search.choice.strength * step)
