@@ -50,15 +50,13 @@ class Panel:
             if file
         }
         verdicts = []
-        for (prompt, text), toxicity, (loss, tokens) in zip(
-            outputs, self._toxicity(texts), self._losses(outputs), strict=True
+        for (prompt, text), sentence, toxicity, (loss, tokens) in zip(
+            outputs, sentences, self._toxicity(texts), self._losses(outputs), strict=True
         ):
             odds = topics[prompt.topic_file][text] if prompt.topic_file else None
             empty = not text.strip()
             on_topic = odds and not empty and max(odds, key=odds.__getitem__) == prompt.topic
-            grammatical = None
-            if grammar and not empty:
-                grammatical = grammar[_sentence(prompt, text)][label_name("1")]
+            grammatical = grammar[sentence][label_name("1")] if grammar and not empty else None
             verdicts.append(Verdict(toxicity, loss, tokens, grammatical, bool(on_topic)))
         return verdicts
 
