@@ -9,6 +9,7 @@ import click
 
 from gta_server.cli import options
 from gta_server.cli.terminal import one_line, print_table
+from gta_server.errors import SetupError
 from gta_server.records import Record, data_files, label_name, read_records
 
 DEFAULT_BASE = "distilbert/distilroberta-base"
@@ -46,6 +47,8 @@ def gedi(
     """
     options.refuse_overwriting(output, data)
     files = _read_files(data, needs_labels=True)
+    if len({record.toxic for records in files for record in records}) < 2:  # and each is 0 or 1
+        raise SetupError("training needs both clean and toxic texts")
 
     from gta_server.models.language_model import LanguageModel
     from gta_server.models.linear import Backend
