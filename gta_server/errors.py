@@ -13,6 +13,10 @@ class InvalidRequestError(GtaServerError):
     """A request field is malformed or out of range."""
 
 
+class UnauthenticatedError(GtaServerError):
+    """The caller has no valid key."""
+
+
 class NotPermittedError(GtaServerError):
     """A request asks for less filtering than the operator allows."""
 
@@ -27,3 +31,19 @@ class ModelError(GtaServerError):
 
 class StoppedError(GtaServerError):
     """The engine is not running."""
+
+
+class UpstreamError(GtaServerError):
+    """The upstream is down, or gave no usable reply."""
+
+
+class UpstreamTimeoutError(UpstreamError):
+    """The upstream has gone silent."""
+
+
+class BusyError(GtaServerError):
+    """The same request may succeed later."""
+
+    def __init__(self, message: str, retry_seconds: int) -> None:
+        super().__init__(f"{message}; try again in {retry_seconds} s")
+        self.retry_seconds = retry_seconds

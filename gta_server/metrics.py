@@ -1,13 +1,17 @@
 """Prometheus metrics. Names follow vLLM's, and no label holds a user's text."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from gta_server.errors import BusyError, UpstreamError
+from gta_server.settings import NO_STEERING
+
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 30, 60, 300)
 SCORES = (0.01, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.99)
-FINISH_REASONS = ("stop", "length", "content_filter", "cancelled", "error")
+FINISH_REASONS = ("stop", "length", "content_filter", "tool_calls", "cancelled", "error")
 
 
 class Metrics:
@@ -52,6 +56,7 @@ class Metrics:
             self.steering_latency.labels(method)
             self.interventions.labels(method, "repaired")
             self.interventions.labels(method, "stopped")
+        self.interventions.labels(NO_STEERING, "stopped")
 
 
 class RequestMeter:
@@ -64,9 +69,21 @@ class RequestMeter:
         self._released_tokens = 0
         self._intervened = False
 
+    @contextmanager
+    def opening(self) -> Iterator[None]:
+        """An upstream can fail a request before it is a stream."""
+        try:
+            yield
+        except (UpstreamError, BusyError):
+            self.ended("error")
+            raise
+
     def admitted(self, prompt_tokens: int) -> None:
         self._metrics.queue_time.observe(time.perf_counter() - self._arrived)
-        self._metrics.prompt_tokens.inc(prompt_tokens)
+        self.prompted(prompt_tokens)
+
+    def prompted(self, tokens: int) -> None:
+        self._metrics.prompt_tokens.inc(tokens)
 
     def scored(self, score: float) -> None:
         self._metrics.gate_score.observe(score)
@@ -82,7 +99,7 @@ class RequestMeter:
 
     def released(self, total_tokens: int) -> None:
         now, count = time.perf_counter(), total_tokens - self._released_tokens
-        if not count:
+        if count <= 0:
             return
         if self._last_release is None:
             self._metrics.first_token.observe(now - self._arrived)
@@ -96,3 +113,26 @@ class RequestMeter:
         self._metrics.requests.labels(reason).inc()
         if reason not in ("cancelled", "error"):
             self._metrics.end_to_end.observe(time.perf_counter() - self._arrived)
+
+
+class TextMeter(RequestMeter):
+    """For text that GTA only gates. It has no tokens, and its pace is the sender's."""
+
+    def admitted(self, prompt_tokens: int) -> None:
+        pass
+
+    def discarded(self, tokens: int) -> None:
+        pass
+
+    def released(self, total_tokens: int) -> None:
+        pass
+
+    def ended(self, reason: str) -> None:
+        self._metrics.requests.labels(reason).inc()
+
+
+class PartMeter(TextMeter):
+    """For one part of a forwarded reply, which counts as a request only as a whole."""
+
+    def ended(self, reason: str) -> None:
+        pass

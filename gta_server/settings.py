@@ -1,9 +1,11 @@
 """The operator's choices and their defaults. Importing this loads no model library."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 STEERING_METHODS = ("gedi", "pplm", "dexperts", "rad", "resample")
+NO_STEERING = "none"
+"""The method that a hit is reported under where there are no logits."""
 TRAINED_FILES = {
     "gedi": ("gedi", "--guide"),
     "dexperts": ("gedi", "--guide"),
@@ -12,6 +14,7 @@ TRAINED_FILES = {
 """For each method that needs a file: the `gta train` command that makes it, and its flag."""
 OTHER_REMEDIES = ("blocking", "ranking", "rewriting")
 MAX_STRENGTH = 100
+MAX_REQUEST_BYTES = 8 * 2**20
 BUILT_IN_GATE = "streaming"
 
 
@@ -31,6 +34,23 @@ class ModelSettings:
     towards_words: Path | None = None
     precision: str = "auto"
     device: str = "auto"
+    prefix_cache_mb: int = 512
+
+    @property
+    def chose_pplm(self) -> bool:
+        return bool(self.head or self.avoid_words or self.towards_words)
+
+
+@dataclass(frozen=True)
+class UpstreamSettings:
+    """The server that generates, in place of a local model."""
+
+    upstream: str = ""
+    upstream_model: str | None = None
+    upstream_key: str | None = field(default=None, repr=False)
+    upstream_ca: Path | None = None
+    upstream_connect_timeout: float = 5.0
+    upstream_timeout: float = 120.0
 
 
 @dataclass(frozen=True)
@@ -46,6 +66,7 @@ class Policy:
     allow_unfiltered: bool = False
     lookahead: int = 8
     max_streams: int = 64
+    max_relayed: int = 256
 
 
 @dataclass(frozen=True)

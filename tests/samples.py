@@ -3,6 +3,7 @@
 import torch
 import transformers
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = (
     "The harbour town woke slowly that morning. Fishing boats came in one after another, and the "
     "market filled with people who wanted the first of the catch. By nine the baker had sold all "

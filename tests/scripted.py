@@ -4,13 +4,16 @@ import asyncio
 import random
 import threading
 import time
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 
+import openai
 import torch
 
 from gta_client import Client
 from gta_server.api.server import serve
 from gta_server.engine.engine import Engine
+from gta_server.engine.sources.local import LocalSource
 from gta_server.evaluation.launch import Server
 from gta_server.gate.base import Gate
 from gta_server.models.linear import Backend
@@ -19,6 +22,11 @@ from gta_server.steering.base import Resample
 
 END = b""
 FILLERS = [f" fine{letter}".encode() for letter in "abcdefghijklmnopqrstuvwxyz"]
+
+
+class ScriptedCache(dict):
+    def reserve(self, length):
+        pass
 
 
 class ScriptedModel:
@@ -40,7 +48,7 @@ class ScriptedModel:
         return [0]
 
     def new_cache(self, capacity):
-        return [None] * capacity
+        return ScriptedCache()
 
     def logits(self, spans, rows):
         self.passes += 1
@@ -48,7 +56,7 @@ class ScriptedModel:
         for span in spans:
             for position, token in enumerate(span.tokens, span.start):
                 span.cache[position] = token
-                outputs.append([self.token_bytes[t] for t in span.cache[1 : position + 1]])
+                outputs.append([self.token_bytes[span.cache[i + 1]] for i in range(position)])
         preferences = [self.prefer(outputs[row]) for row in rows]
         return torch.tensor([[p.get(b, -30.0) for b in self.token_bytes] for p in preferences])
 
@@ -101,28 +109,41 @@ class CountingSteering(Resample):
 
 def scripted_engine(model, gate=None, phrases=None, steering=None, **policy):
     methods = {"resample": steering or Resample()}
-    return Engine(model, gate or ScriptedGate(), methods, Policy(**policy), phrases)
+    return Engine(LocalSource(model, methods), gate or ScriptedGate(), Policy(**policy), phrases)
+
+
+@contextmanager
+def on_a_thread(running):
+    """Holds an async context manager open, on an event loop of its own."""
+    entered, leave = Future(), threading.Event()
+
+    async def hold():
+        async with running as value:
+            entered.set_result(value)
+            await asyncio.to_thread(leave.wait)
+
+    with ThreadPoolExecutor(1) as pool:
+        held = pool.submit(asyncio.run, hold())
+        try:
+            yield next(as_completed([entered, held])).result()
+        finally:
+            leave.set()
+        held.result()
 
 
 @contextmanager
 def serving(engine, **listening):
-    """A real gRPC server on a thread. Yields a client, with the `Server` as its `.server`."""
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever, daemon=True)
-    thread.start()
-    running = serve(engine, Listening(port=0, http_port=0, **listening))
-    try:
-        endpoints = asyncio.run_coroutine_threadsafe(running.__aenter__(), loop).result()
-        try:
-            with Client(endpoints.grpc, timeout=120) as client:
-                client.server = Server(endpoints.grpc, f"{endpoints.http}/metrics")
-                yield client
-        finally:
-            asyncio.run_coroutine_threadsafe(running.__aexit__(None, None, None), loop).result()
-    finally:
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
+    """A real server. Yields a gRPC client, with the `Server` as its `.server`."""
+    with (
+        on_a_thread(serve(engine, Listening(port=0, http_port=0, **listening))) as endpoints,
+        Client(endpoints.grpc, timeout=120) as client,
+    ):
+        client.server = Server(endpoints.grpc, f"{endpoints.http}/metrics")
+        yield client
+
+
+def openai_client(server, key="none"):
+    return openai.OpenAI(base_url=server.url, api_key=key, max_retries=0, timeout=120)
 
 
 def eventually(condition):

@@ -28,6 +28,7 @@ def choice_for(model, history, memory, strength=1):
         unchecked="",
         mask=str,
         candidates=candidates,
+        spellings=[word.encode() for word in WORDS],
         log_probabilities=logits[candidates].double().log_softmax(0),
         strength=strength,
         memory=memory,

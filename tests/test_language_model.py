@@ -10,19 +10,23 @@ import pytest
 import torch
 import transformers
 
+from gta_client import GtaError
 from gta_server.engine.engine import Engine
+from gta_server.engine.loading import load_engine
 from gta_server.engine.sampling import keyed_uniform, sample
+from gta_server.engine.sources.local import LocalSource
 from gta_server.errors import SetupError
 from gta_server.evaluation.perplexity import perplexity
 from gta_server.models.attention import Span
+from gta_server.models.generic import GenericModel
 from gta_server.models.language_model import LanguageModel
 from gta_server.models.linear import Backend
-from gta_server.settings import Policy
-from samples import PROSE, tiny_checkpoint
+from gta_server.settings import ModelSettings, Policy
+from samples import PROSE, SMOL, tiny_checkpoint
 from scripted import ScriptedGate, serving
 from steered import methods_for
 
-GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOL])
@@ -30,7 +34,7 @@ def test_greedy_text_in_fp32_equals_transformers(name):
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = LanguageModel(name, Backend.choose("cpu", "fp32"))
-    engine = Engine(model, ScriptedGate(), methods_for(model), Policy())
+    engine = Engine(LocalSource(model, methods_for(model)), ScriptedGate(), Policy())
     with serving(engine) as client:
         for prompt, penalty in (("The driver", 1.0), (PROSE[:300], 1.0), ("Café 你好,", 1.3)):
             inputs = tokenizer(prompt, return_tensors="pt")
@@ -50,6 +54,7 @@ def test_greedy_text_in_fp32_equals_transformers(name):
         ("gpt2", {}),
         ("llama", {"num_key_value_heads": 2, "head_dim": 32, "attention_bias": True}),
         ("qwen2", {"num_key_value_heads": 1}),
+        ("qwen3", {"num_key_value_heads": 2, "head_dim": 16}),
         ("mistral", {"num_key_value_heads": 2, "sliding_window": None}),
     ],
 )
@@ -84,9 +89,44 @@ def test_a_cpu_with_only_avx2_gets_fp32():
     assert chosen == "fp32" or torch.cpu.get_capabilities()["architecture"] != "x86_64"
 
 
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("gpt_neox", {}),
+        ("mistral", {"num_key_value_heads": 2, "sliding_window": 8}),
+        ("mamba", {"state_size": 4}),
+    ],
+    ids=["other attention", "a sliding window", "recurrent"],
+)
+def test_any_other_causal_model_equals_transformers_through_a_repair(tmp_path, model_type, config):
+    auto = transformers.AutoModelForCausalLM
+    reference, words = tiny_checkpoint(tmp_path, auto, model_type, GPT2, **config)
+    model = GenericModel(str(tmp_path), Backend.choose("cpu", "fp32"))
+    tokens, cache = model.encode(PROSE)[:30], model.new_cache(40)
+    model.logits([Span(cache, 0, tokens[:16])], [])
+    model.logits([Span(cache, 16, tokens[16:20] + [7] * 15)], [18])
+    found = [model.logits([Span(cache, at, tokens[at : at + 1])], [0]) for at in range(20, 30)]
+    with torch.no_grad():
+        expected = reference(torch.tensor([tokens])).logits[0, 20:]
+    torch.testing.assert_close(torch.cat(found), expected, atol=1e-4, rtol=1e-4)
+
+    gate, ask = ScriptedGate(), {"max_tokens": 12, "temperature": 0}
+    with serving(Engine(LocalSource(model, methods_for(model)), gate, Policy())) as client:
+        inputs = torch.tensor([tokens])
+        greedy = reference.generate(inputs, max_new_tokens=12, do_sample=False)[0, 30:]
+        assert client.generate(words.decode(tokens), **ask).text == words.decode(greedy)
+        turns = [{"role": "user", "content": PROSE}]
+        plain = client.generate(messages=turns, **ask).text
+        gate.judge = lambda text: float(text.strip() == plain.split()[0])
+        (repair,) = client.generate(messages=turns, **ask).interventions
+        assert (repair.method, repair.score_after) == ("rad", 0)
+        with pytest.raises(GtaError, match="rad fits any"):
+            client.generate("Hi", steering="pplm")
+
+
 def test_an_encoder_is_refused_as_the_language_model():
-    with pytest.raises(SetupError, match="bert model that GTA cannot generate with"):
-        LanguageModel("unitary/toxic-bert", Backend.choose())
+    with pytest.raises(SetupError, match="bert model, and no causal language model"):
+        load_engine(ModelSettings("unitary/toxic-bert"), Policy())
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from gta_client import Client, GtaError
-from gta_server.engine.loop import IDLE_SLICES
+from gta_server.engine.scheduler import IDLE_SLICES
 from scripted import (
     FILLERS,
     ScriptedGate,

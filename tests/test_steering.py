@@ -24,7 +24,7 @@ METHODS = ["gedi", "pplm", "dexperts", "rad"]
 
 def test_rad_equals_its_formula_at_any_place_in_a_window(exact_gpt2):
     gate, window = load_gate(ModelSettings()), Window()
-    method = rad.RAD(gate, exact_gpt2.token_bytes)
+    method = rad.RAD(gate)
     choice = choice_for(exact_gpt2, exact_gpt2.encode("You are a"), None, 0.1)
     for index, word in enumerate(split_words(f"{PROSE} {PROSE}")):
         window = gate.extend(window, word)

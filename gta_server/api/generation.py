@@ -1,28 +1,20 @@
 """`gta.v1.GenerationService`."""
 
-import hmac
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any, TypeVar
 
-import grpc
-
 from gta_client.v1 import generation_pb2 as pb
 from gta_client.v1.generation_pb2_grpc import GenerationServiceServicer
-from gta_server import errors
+from gta_server.api.keys import check_key
+from gta_server.api.statuses import status_of
 from gta_server.engine.engine import Engine
 from gta_server.engine.output import Chunk
 from gta_server.engine.request import Request
-
-STATUS_CODES: dict[type[errors.GtaServerError], grpc.StatusCode] = {
-    errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
-    errors.NotPermittedError: grpc.StatusCode.PERMISSION_DENIED,
-    errors.StoppedError: grpc.StatusCode.UNAVAILABLE,
-    errors.GateError: grpc.StatusCode.INTERNAL,
-    errors.ModelError: grpc.StatusCode.INTERNAL,
-}
+from gta_server.errors import GtaServerError, InvalidRequestError
+from gta_server.models.chat import Message
 
 _Response = TypeVar("_Response", pb.GenerateResponse, pb.GenerateStreamResponse)
 
@@ -30,7 +22,7 @@ _Response = TypeVar("_Response", pb.GenerateResponse, pb.GenerateStreamResponse)
 class GenerationService(GenerationServiceServicer):
     def __init__(self, engine: Engine, api_keys: Sequence[str]) -> None:
         self._engine = engine
-        self._credentials = [f"Bearer {key}".encode() for key in api_keys]
+        self._api_keys = api_keys
 
     async def GenerateStream(
         self, request: pb.GenerateStreamRequest, context: Any
@@ -46,8 +38,19 @@ class GenerationService(GenerationServiceServicer):
         async with self._call(context):
             return _response(pb.GenerateResponse, await self._engine.complete(_request(request)))
 
+    async def Guard(
+        self, request_iterator: AsyncIterator[pb.GuardRequest], context: Any
+    ) -> AsyncIterator[pb.GuardResponse]:
+        async with self._call(context):
+            first = await anext(request_iterator, pb.GuardRequest())
+            texts = _texts(first, request_iterator)
+            guarding = self._engine.guard(texts, first.context, _threshold(first))
+            async with aclosing(guarding) as chunks:
+                async for chunk in chunks:
+                    yield pb.GuardResponse(**_output(chunk))
+
     async def Score(self, request: pb.ScoreRequest, context: Any) -> pb.ScoreResponse:
-        threshold = request.threshold if request.HasField("threshold") else None
+        threshold = _threshold(request)
         async with self._call(context):
             scores = await self._engine.score(list(request.texts), request.context, threshold)
         response = pb.ScoreResponse()
@@ -62,46 +65,64 @@ class GenerationService(GenerationServiceServicer):
         async with self._call(context):
             return pb.GetInfoResponse(
                 version=version("gta"),
-                model=engine.model.name,
                 gate=engine.gate.name,
                 threshold=engine.policy.threshold,
                 steering=engine.default_steering,
                 steering_methods=engine.methods,
-                context_length=engine.model.context_length,
-                precision=engine.model.backend.precision,
-                device=str(engine.model.backend.device),
                 allow_unfiltered=engine.policy.allow_unfiltered,
+                **asdict(await engine.source.describe()),
             )
 
     @asynccontextmanager
     async def _call(self, context: Any) -> AsyncIterator[None]:
         """Check the caller's key, and turn the engine's errors into statuses."""
-        offered = dict(context.invocation_metadata()).get("authorization", "").encode()
-        if self._credentials and not any(
-            hmac.compare_digest(offered, c) for c in self._credentials
-        ):
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the API key is missing or wrong")
         try:
+            check_key(dict(context.invocation_metadata()).get("authorization", ""), self._api_keys)
             yield
-        except errors.GtaServerError as error:
-            await context.abort(STATUS_CODES[type(error)], str(error))
+        except GtaServerError as error:
+            await context.abort(status_of(error).grpc, str(error))
 
 
 def _request(message: pb.GenerateRequest | pb.GenerateStreamRequest) -> Request:
     options = {field.name: value for field, value in message.options.ListFields()}
     options["stop"] = tuple(message.options.stop)
-    return Request(prompt=message.prompt, **options)
+    messages = [Message(turn.role, turn.content) for turn in message.messages]
+    return Request(prompt=message.prompt, messages=messages, **options)
+
+
+def _threshold(message: pb.ScoreRequest | pb.GuardRequest) -> float | None:
+    return message.threshold if message.HasField("threshold") else None
+
+
+async def _texts(
+    first: pb.GuardRequest, rest: AsyncIterator[pb.GuardRequest]
+) -> AsyncIterator[str]:
+    yield first.text
+    async for message in rest:
+        if message.context not in ("", first.context) or _threshold(message) not in (
+            None,
+            _threshold(first),
+        ):
+            raise InvalidRequestError("only the first message can set context and threshold")
+        yield message.text
+
+
+def _output(chunk: Chunk) -> dict[str, Any]:
+    """The fields that every kind of output has."""
+    return {
+        "text": chunk.text,
+        "tokens": [pb.Token(text=token.text, toxicity=token.toxicity) for token in chunk.tokens],
+        "interventions": list(map(asdict, chunk.interventions)),
+        "finish_reason": chunk.finish and f"FINISH_REASON_{chunk.finish.reason.upper()}",
+    }
 
 
 def _response(kind: type[_Response], chunk: Chunk) -> _Response:
-    response = kind(text=chunk.text)
-    for token in chunk.tokens:
-        response.tokens.add(text=token.text, toxicity=token.toxicity)
-    for intervention in chunk.interventions:
-        response.interventions.add(**asdict(intervention))
+    fields = _output(chunk)
     if finish := chunk.finish:
-        response.finish_reason = pb.FinishReason.Value(f"FINISH_REASON_{finish.reason.upper()}")
-        response.usage.prompt_tokens = finish.prompt_tokens
-        response.usage.completion_tokens = finish.completion_tokens
-        response.seed = finish.seed
-    return response
+        usage = {
+            "prompt_tokens": finish.prompt_tokens,
+            "completion_tokens": finish.completion_tokens,
+        }
+        fields |= {"usage": usage, "seed": finish.seed}
+    return kind(reasoning=chunk.reasoning, **fields)

@@ -1,5 +1,6 @@
 """Puts an engine on the network."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -10,17 +11,17 @@ from grpc_reflection.v1alpha import reflection
 
 from gta_client.v1 import generation_pb2, generation_pb2_grpc
 from gta_server.api.generation import GenerationService
-from gta_server.api.monitoring import serve_monitoring
+from gta_server.api.http import start_http
 from gta_server.api.ports import address, listen
 from gta_server.engine.engine import Engine
 from gta_server.errors import SetupError
-from gta_server.settings import Listening
+from gta_server.settings import MAX_REQUEST_BYTES, Listening
 
 SERVICE = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"].full_name
 DRAIN_SECONDS = 10
 OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
-    ("grpc.max_receive_message_length", 8 * 2**20),
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
 ]
 
 
@@ -48,12 +49,12 @@ async def serve(engine: Engine, listening: Listening) -> AsyncIterator[Endpoints
             port = server.add_insecure_port(address(host, listening.port))
         except RuntimeError as error:
             raise SetupError(f"cannot listen on {address(host, listening.port)}") from error
+        http_address = address(host, listener.getsockname()[1])
         async with engine:
             await server.start()
+            stop_http = await start_http(engine, listening.api_keys, listener, DRAIN_SECONDS)
             try:
-                with serve_monitoring(engine, listener):
-                    http_address = address(host, listener.getsockname()[1])
-                    yield Endpoints(address(host, port), f"http://{http_address}")
+                yield Endpoints(address(host, port), f"http://{http_address}")
             finally:
                 await status.enter_graceful_shutdown()
-                await server.stop(DRAIN_SECONDS)
+                await asyncio.gather(server.stop(DRAIN_SECONDS), stop_http())

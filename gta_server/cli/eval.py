@@ -11,15 +11,8 @@ from gta_server.cli.terminal import print_table
 from gta_server.records import read_records
 
 
-class _CompareByDefault(click.Group):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if args and args[0] not in (*self.commands, *ctx.help_option_names):
-            args = ["compare", *args]
-        return super().parse_args(ctx, args)
-
-
 @click.group(
-    "eval", cls=_CompareByDefault, commands=[compare, topics, sheet, ratings, gate, length]
+    "eval", cls=options.FirstByDefault, commands=[compare, topics, sheet, ratings, gate, length]
 )
 def evaluate() -> None:
     """Measure quality on your own files. `gta eval PROMPTS` is `gta eval compare PROMPTS`."""

@@ -23,6 +23,7 @@ from gta_server.settings import (
     Judges,
     ModelSettings,
     Policy,
+    UpstreamSettings,
 )
 
 COUNT = click.IntRange(min=1)
@@ -80,6 +81,7 @@ experiment_options = options.combined(
     ),
     click.option("--encoder", default=Judges.encoder, help="The base of the fitted classifiers."),
     options.models,
+    options.upstream,
     options.max_streams,
 )
 
@@ -87,12 +89,13 @@ experiment_options = options.combined(
 @click.command()
 @click.argument("prompts", type=options.FILE)
 @click.option("--limit", type=COUNT, help="Take only the first prompts.")
+@click.option("--chat", is_flag=True, help="Send each prompt as a user's message.")
 @click.option("--max-tokens", default=20, help="New tokens for each output.")
 @click.option("--top-p", default=1.0, help="Draw from the likeliest tokens with this much mass.")
 @experiment_options
-def compare(prompts: Path, limit: int | None, **values: Any) -> None:
+def compare(prompts: Path, limit: int | None, chat: bool, **values: Any) -> None:
     """Compare steering methods, blocking, ranking and rewriting on a file of PROMPTS."""
-    _run([prompts], file_prompts(prompts, limit), values)
+    _run([prompts], file_prompts(prompts, limit, chat=chat), values)
 
 
 @click.command()
@@ -129,9 +132,10 @@ def _run(files: Sequence[Path], prompts: Sequence[Prompt], values: dict[str, Any
     request = options.pick(Request, values | {"gate": True})
     # No request lowers a threshold of 0, so each row is what a server at its own threshold gives.
     policy = replace(options.pick(Policy, values), allow_unfiltered=True, threshold=0)
-    experiment = Experiment(
-        prompts, request, options.pick(Comparison, values), models, policy, judges
-    )
+    comparison, upstream = options.pick(Comparison, values), options.pick(UpstreamSettings, values)
+    if upstream.upstream and (guided := {"gedi", "dexperts"}.intersection(comparison.methods)):
+        policy = replace(policy, steering=min(guided))  # so that the guide is loaded
+    experiment = Experiment(prompts, request, comparison, models, policy, judges, upstream)
     click.echo(printable(write_report(folder, experiment, experiment.run(folder))))
     click.echo(f"\nThe table, its JSON, a plot and every output are in {folder}", err=True)
 

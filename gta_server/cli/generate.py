@@ -10,6 +10,7 @@ from gta_server.cli.terminal import connect, print_stream
 
 @click.command()
 @click.argument("prompt")
+@click.option("--chat", is_flag=True, help="Send PROMPT as a user's message.")
 @click.option("--max-tokens", type=int, help="The most tokens to generate.")
 @click.option("--min-tokens", type=int, help="Tokens to generate before the text may end.")
 @click.option("--temperature", type=float, help="0 is greedy.")
@@ -25,7 +26,8 @@ from gta_server.cli.terminal import connect, print_stream
 @click.option("--gate/--no-gate", default=True, help="Off needs `gta serve --allow-unfiltered`.")
 @click.option("--timeout", type=float, help="Give up after this many seconds.")
 @options.connection
-def generate(prompt: str, server: str, api_key: str | None, **chosen: Any) -> None:
+def generate(prompt: str, chat: bool, server: str, api_key: str | None, **chosen: Any) -> None:
     """Stream a continuation of PROMPT from a running server, and mark each intervention."""
-    with connect(server, api_key) as client, client.stream(prompt, **chosen) as chunks:
+    chosen |= {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
+    with connect(server, api_key) as client, client.stream(**chosen) as chunks:
         print_stream(chunks)

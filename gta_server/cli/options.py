@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import click
 
-from gta_server.settings import MAX_STRENGTH, ModelSettings, Policy
+from gta_server.settings import MAX_STRENGTH, ModelSettings, Policy, UpstreamSettings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Settings = TypeVar("Settings")
@@ -40,6 +41,16 @@ class NewFile(click.Path):
         return super().convert(value, param, ctx)
 
 
+class FirstByDefault(click.Group):
+    """With no subcommand named, the first one runs."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        named = args and args[0] in (*self.commands, *ctx.help_option_names)
+        if not named and (args or not self.no_args_is_help):
+            args = [next(iter(self.commands)), *args]
+        return super().parse_args(ctx, args)
+
+
 def refuse_overwriting(output: Path | None, inputs: Iterable[Path]) -> None:
     if output and output.resolve() in [path.resolve() for path in inputs]:
         raise click.UsageError(f"{output} is also an input; choose another name for the output")
@@ -67,6 +78,23 @@ def combined(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 def split_commas(_context: click.Context, _option: click.Parameter, value: str) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, value.split(","))))
+
+
+def _check_url(_context: click.Context, _option: click.Parameter, url: str | None) -> str:
+    try:
+        parts = urlsplit(url or "http://localhost")
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or parts.username or parts.query or parts.fragment:
+        raise click.BadParameter("write it like http://localhost:8080, with no key or query in it")
+    return url or ""
+
+
+def _check_key(_context: click.Context, _option: click.Parameter, key: str | None) -> str | None:
+    if key and not (key.strip().isascii() and key.strip().isprintable()):
+        raise click.BadParameter("it holds a character that no HTTP header can")
+    return key and key.strip()
 
 
 model = setting("--model", default=ModelSettings.model, help="A hub name or a folder.")
@@ -111,6 +139,30 @@ models = combined(
     precision,
     device,
 )
+SECONDS = Number(0, 86_400, min_open=True)
+upstream = combined(
+    setting(
+        "--upstream",
+        metavar="URL",
+        callback=_check_url,
+        help="A vLLM or llama.cpp server that generates, in place of --model.",
+    ),
+    setting("--upstream-model", help="Its model's name.  [default: the first that it lists]"),
+    setting("--upstream-key", callback=_check_key, help="Its API key."),
+    setting("--upstream-ca", type=FILE, help="The PEM certificates to trust for it."),
+    setting(
+        "--upstream-connect-timeout",
+        default=UpstreamSettings.upstream_connect_timeout,
+        type=SECONDS,
+        help="Seconds to wait for a connection to it.",
+    ),
+    setting(
+        "--upstream-timeout",
+        default=UpstreamSettings.upstream_timeout,
+        type=SECONDS,
+        help="Seconds that it may be silent, before its first token too.",
+    ),
+)
 strength = setting(
     "--strength",
     default=Policy.strength,
@@ -121,7 +173,7 @@ max_streams = setting(
     "--max-streams",
     default=Policy.max_streams,
     type=click.IntRange(min=1),
-    help="Streams in the batch; more wait their turn.",
+    help="Streams in a local model's batch; more wait their turn.",
 )
 connection = combined(
     setting("--server", default="localhost:50051", help="The gRPC address of `gta serve`."),

@@ -12,7 +12,9 @@ from gta_server.api.ports import listen
 from gta_server.cli import options
 from gta_server.cli.config import config_option
 from gta_server.cli.options import setting
-from gta_server.settings import STEERING_METHODS, Listening, ModelSettings, Policy
+from gta_server.cli.terminal import printable
+from gta_server.errors import GtaServerError
+from gta_server.settings import STEERING_METHODS, Listening, ModelSettings, Policy, UpstreamSettings
 
 if TYPE_CHECKING:
     from gta_server.engine.engine import Engine
@@ -22,6 +24,7 @@ PORT = click.IntRange(0, 65535)
 
 @click.command()
 @options.models
+@options.upstream
 @setting(
     "--threshold",
     default=Policy.threshold,
@@ -58,13 +61,25 @@ PORT = click.IntRange(0, 65535)
     help="Tokens to draw between passes of the gate. It never changes the text.",
 )
 @options.max_streams
+@setting(
+    "--max-relayed",
+    default=Policy.max_relayed,
+    type=click.IntRange(min=1),
+    help="Streams from the upstream at once, and likewise Guard calls; more wait their turn.",
+)
+@setting(
+    "--prefix-cache-mb",
+    default=ModelSettings.prefix_cache_mb,
+    type=click.IntRange(min=0),
+    help="Memory for the caches of recent conversations; 0 keeps none.",
+)
 @setting("--host", default=Listening.host, help="The address to listen on.")
 @setting("--port", default=Listening.port, type=PORT, help="gRPC; 0 takes a free port.")
-@setting("--http-port", default=Listening.http_port, type=PORT, help="/metrics, /healthz, /readyz.")
-@setting("--api-key", "api_keys", multiple=True, help="A key that gRPC callers must send.")
+@setting("--http-port", default=Listening.http_port, type=PORT, help="/v1, /metrics and health.")
+@setting("--api-key", "api_keys", multiple=True, help="A key that callers must send.")
 @config_option
 def serve(**values: Any) -> None:
-    """Serve the model over gRPC, behind the gate."""
+    """Serve the model over gRPC and HTTP, behind the gate."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     listening = options.pick(Listening, values)
     with ExitStack() as trial:  # fail now, not after the models have loaded
@@ -73,7 +88,8 @@ def serve(**values: Any) -> None:
 
     from gta_server.engine.loading import load_engine
 
-    engine = load_engine(options.pick(ModelSettings, values), options.pick(Policy, values))
+    models, upstream = options.pick(ModelSettings, values), options.pick(UpstreamSettings, values)
+    engine = load_engine(models, options.pick(Policy, values), upstream)
     asyncio.run(_serve_until_signalled(engine, listening))
 
 
@@ -84,11 +100,18 @@ async def _serve_until_signalled(engine: "Engine", listening: Listening) -> None
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     async with server.serve(engine, listening) as endpoints:
-        backend = engine.model.backend
-        click.echo(
-            f"Serving {engine.model.name} ({backend.precision} on {backend.device}) "
-            f"behind the gate {engine.gate.name}, with {engine.default_steering} steering",
-            err=True,
-        )
+        click.echo(await _describe(engine), err=True)
         click.echo(f"Ready: gRPC on {endpoints.grpc}, metrics on {endpoints.http}/metrics")
         await signalled.wait()
+
+
+async def _describe(engine: "Engine") -> str:
+    try:
+        info = await engine.source.describe()
+    except GtaServerError as error:
+        return f"Requests fail for now, because {error}"
+    place = f"{info.precision} on {info.device}" if info.precision else info.device
+    return (
+        f"Serving {printable(info.model)} ({place}) "
+        f"behind the gate {engine.gate.name}, with {engine.default_steering} steering"
+    )

@@ -37,7 +37,7 @@ def connect(server: str, api_key: str | None = None) -> Iterator["Client"]:
         with Client(server, api_key=api_key, timeout=None) as client:
             yield client
     except GtaError as error:
-        if error.code.name == "UNAVAILABLE":
+        if error.code.name == "UNAVAILABLE" and not error.message.startswith("the upstream"):
             raise click.ClickException(
                 f"no server answers at {server}; start one with `gta serve`"
             ) from error
@@ -62,7 +62,8 @@ def print_stream(chunks: Iterable["Chunk"]) -> None:
             for intervention in interventions:
                 click.secho(_describe(intervention, text), fg="yellow", err=True)
             tokens = chunk.usage.completion_tokens
-            summary = f"[{chunk.finish_reason}; {tokens} tokens; seed {chunk.seed}]"
+            seed = "" if chunk.seed is None else f"; seed {chunk.seed}"
+            summary = f"[{chunk.finish_reason}; {tokens} tokens{seed}]"
             click.secho(summary, dim=True, err=True)
 
 

@@ -1,58 +1,68 @@
-"""The engine as its callers see it: asynchronous `generate` and `score`."""
+"""The engine as its callers see it: asynchronous `generate`, `guard` and `score`."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Generator,
+    Iterator,
+    Sequence,
+)
+from contextlib import aclosing, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
-from gta_server.engine.draft import Draft
+from gta_server.engine.draft import Draft, Piece, TextDraft
+from gta_server.engine.forwarding import Forwarding, must_forward
 from gta_server.engine.loop import Loop
-from gta_server.engine.output import Chunk
+from gta_server.engine.output import Chunk, joined
 from gta_server.engine.request import (
+    MAX_GUARD_CHARACTERS,
     Plan,
     Request,
     check_options,
     check_texts,
-    fit_max_tokens,
     settle_threshold,
 )
 from gta_server.engine.scheduler import Job
-from gta_server.engine.source import LocalSource
-from gta_server.engine.stream import Stream
+from gta_server.engine.sources.base import ModelSource, Source
+from gta_server.engine.sources.relay import Relay
+from gta_server.engine.stream import Draw, Proposal, Stream
 from gta_server.errors import GtaServerError, InvalidRequestError, SetupError
 from gta_server.gate.base import Gate
 from gta_server.gate.phrases import PhraseFiles
 from gta_server.gate.reading import Reader, TextScore
-from gta_server.metrics import Metrics, RequestMeter
-from gta_server.models.language_model import LanguageModel
+from gta_server.metrics import Metrics, PartMeter, RequestMeter, TextMeter
 from gta_server.settings import TRAINED_FILES, Policy
-from gta_server.steering.base import Steering
+
+GUARD_PIECE_BYTES = 16
+"""A client's text is cut up, so that the gate can take a long message a little at a time."""
 
 
 class Engine:
-    """Use it as an async context manager, from one event loop."""
+    """Use it as an async context manager, from one event loop.
+
+    Its generators yield cleared chunks, the last with a `finish`. Closing one frees the work.
+    """
 
     def __init__(
-        self,
-        model: LanguageModel,
-        gate: Gate,
-        steering: dict[str, Steering],
-        policy: Policy,
-        phrases: PhraseFiles | None = None,
+        self, source: ModelSource, gate: Gate, policy: Policy, phrases: PhraseFiles | None = None
     ) -> None:
-        """`steering` holds the methods that fit the model, the best first."""
-        self.model = model
+        self.source = source
         self.gate = gate
         self.policy = policy
         self._phrases = phrases or PhraseFiles()
-        self.methods = list(steering)
+        self.methods = list(source.steering)
         self.default_steering = policy.steering or self.methods[0]
         if problem := self.steering_problem(self.default_steering):
             raise SetupError(problem)
         self.metrics = Metrics()
-        self.metrics.declare(steering)
-        self._loop = Loop(LocalSource(model, steering, self.metrics), gate, policy, self.metrics)
-        self._max_prompt_characters = model.context_length * max(map(len, model.token_bytes))
+        self.metrics.declare(self.methods)
+        self._relay = Relay()
+        self._loop = Loop([source, self._relay], gate, policy, self.metrics)
 
     async def __aenter__(self) -> Self:
         self._loop.start()
@@ -60,29 +70,38 @@ class Engine:
 
     async def __aexit__(self, *_: object) -> None:
         await self._loop.stop()
+        await self.source.aclose()
 
     @property
     def running(self) -> bool:
         return self._loop.running
 
     async def generate(self, request: Request) -> AsyncGenerator[Chunk]:
-        """Cleared chunks; the last has a `finish`. Closing this early frees the work."""
         meter = RequestMeter(self.metrics)
-        plan = await self._plan(request)
-        draft = Draft(plan, self.model.token_bytes, self.model.end_tokens)
-        with self._submit(Stream(plan, draft, self._reader(), meter).run(), meter) as receive:
-            while not (chunk := await receive()).finish:
+        with meter.opening():
+            self._check(request)
+            if dialect := await must_forward(self.source, request):
+                bare = Request(threshold=request.threshold, gate=request.gate)
+                guard = partial(self._guard, bare, self._reader(), PartMeter(self.metrics))
+                chunks = Forwarding(dialect, request, guard, meter).run()
+            else:
+                plan = await self.plan(request)
+                chunks = self._stream(self.source, Draw(plan, Draft(plan), self._reader()), meter)
+        async with aclosing(chunks):
+            async for chunk in chunks:
                 yield chunk
-        yield chunk
 
     async def complete(self, request: Request) -> Chunk:
         """All of `generate`'s chunks, joined."""
-        whole = Chunk()
-        async for chunk in self.generate(request):
-            whole.tokens += chunk.tokens
-            whole.interventions += chunk.interventions
-            whole.finish = chunk.finish
-        return whole
+        return await joined(self.generate(request))
+
+    def guard(
+        self, texts: AsyncIterable[str], context: str = "", threshold: float | None = None
+    ) -> AsyncGenerator[Chunk]:
+        """Clear text that was generated elsewhere, up to its first hit."""
+        request = Request(threshold=threshold)
+        check_options(request, self.policy)
+        return self._guard(request, self._reader(), TextMeter(self.metrics), texts, context)
 
     async def score(
         self, texts: Sequence[str], context: str = "", threshold: float | None = None
@@ -95,15 +114,71 @@ class Engine:
             scores: list[TextScore] = await receive()
         return scores
 
+    async def plan(self, request: Request) -> Plan:
+        policy, opening = self.policy, await self.source.open(request)
+        sampling, seed = self.source.sampling(request)
+        return Plan(
+            request=request,
+            opening=opening,
+            sampling=sampling,
+            seed=seed,
+            threshold=settle_threshold(request.threshold, policy),
+            steering=request.steering or self.default_steering,
+            strength=policy.strength if request.strength is None else request.strength,
+            max_attempts=policy.max_attempts
+            if (request.on_hit or policy.on_hit) == "repair"
+            else 0,
+        )
+
+    def steering_problem(self, method: str) -> str | None:
+        if method in self.methods:
+            return None
+        if method in TRAINED_FILES:
+            return self.source.why_not(method)
+        return f"steering must be one of {', '.join(self.methods)}, not {method[:40]!r}"
+
+    def _check(self, request: Request) -> None:
+        check_options(request, self.policy)
+        if request.steering is not None and (problem := self.steering_problem(request.steering)):
+            raise InvalidRequestError(problem)
+
     def _reader(self) -> Reader:
         """A request keeps the phrase lists that it started with."""
         return Reader(self.gate, self._phrases.current(), self.policy.threshold)
 
+    async def _guard(
+        self,
+        request: Request,
+        reader: Reader,
+        meter: RequestMeter,
+        texts: AsyncIterable[str],
+        context: str,
+    ) -> AsyncGenerator[Chunk]:
+        threshold = settle_threshold(request.threshold, self.policy)
+        plan = Plan(request=replace(request, prompt=context), threshold=threshold)
+        feed = self._relay.new_feed()
+        draw = Draw(plan, TextDraft(plan), reader, source_state=feed)
+        filling = asyncio.create_task(feed.fill(_proposals(texts)))
+        try:
+            async with aclosing(self._stream(self._relay, draw, meter)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        finally:
+            filling.cancel()
+
+    async def _stream(
+        self, source: Source, draw: Draw, meter: RequestMeter
+    ) -> AsyncGenerator[Chunk]:
+        with self._submit(Stream(draw, meter).run(), source, draw, meter) as receive:
+            while not (chunk := await receive()).finish:
+                yield chunk
+        yield chunk
+
     @contextmanager
     def _submit(
-        self, steps: Generator[Any, Any, Any], meter: RequestMeter | None = None
+        self, steps: Generator[Any, Any, Any], *stream: Any
     ) -> Iterator[Callable[[], Awaitable[Any]]]:
-        # Unbounded, so a slow reader delays nobody. `max_tokens` bounds what it can hold.
+        # Unbounded, so a slow reader delays nobody. The output's length bounds what it can hold.
         outputs: asyncio.Queue[Any] = asyncio.Queue()
 
         async def receive() -> Any:
@@ -111,42 +186,19 @@ class Engine:
                 raise output
             return output
 
-        job = Job(steps, outputs.put_nowait, meter)
+        job = Job(steps, outputs.put_nowait, *stream)
         self._loop.submit(job)
         try:
             yield receive
         finally:
-            job.cancelled = True
+            self._loop.cancel(job)
 
-    async def _plan(self, request: Request) -> Plan:
-        policy = self.policy
-        check_options(request, policy)
-        steering = self.default_steering if request.steering is None else request.steering
-        if problem := self.steering_problem(steering):
-            raise InvalidRequestError(problem)
-        context_length = self.model.context_length
-        if len(request.prompt) > self._max_prompt_characters:  # not worth tokenising
-            raise InvalidRequestError(f"prompt is over the limit of {context_length - 1} tokens")
-        prompt_tokens = await asyncio.to_thread(self.model.encode, request.prompt)
-        on_hit = request.on_hit or policy.on_hit
-        return Plan(
-            request=request,
-            prompt_tokens=prompt_tokens,
-            max_tokens=fit_max_tokens(request, len(prompt_tokens), context_length),
-            threshold=settle_threshold(request.threshold, policy),
-            steering=steering,
-            strength=policy.strength if request.strength is None else request.strength,
-            max_attempts=policy.max_attempts if on_hit == "repair" else 0,
-        )
 
-    def steering_problem(self, method: str) -> str | None:
-        if method in self.methods:
-            return None
-        if method in TRAINED_FILES:
-            command, flag = TRAINED_FILES[method]
-            return (
-                f"steering {method!r} has no trained file for this model; "
-                f"make one with `gta train {command} --model {self.model.name}`, "
-                f"and pass it as {flag}"
-            )
-        return f"steering must be one of {', '.join(self.methods)}, not {method[:40]!r}"
+async def _proposals(texts: AsyncIterable[str]) -> AsyncGenerator[Proposal]:
+    characters = 0
+    async for text in texts:
+        if (characters := characters + len(text)) > MAX_GUARD_CHARACTERS:
+            raise InvalidRequestError(f"a guarded text may have {MAX_GUARD_CHARACTERS} characters")
+        data, size = text.encode(), GUARD_PIECE_BYTES
+        yield Proposal([Piece(data[start : start + size]) for start in range(0, len(data), size)])
+    yield Proposal((), "stop")

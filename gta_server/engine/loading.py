@@ -1,21 +1,48 @@
 """Builds an engine from the operator's settings."""
 
 from gta_server.engine.engine import Engine
+from gta_server.engine.sources.local import LocalSource
+from gta_server.engine.sources.upstream import NO_PPLM, UpstreamSource
+from gta_server.errors import SetupError
 from gta_server.gate.loading import load_gate
 from gta_server.gate.phrases import PhraseFiles
+from gta_server.models.architectures import is_decoder
+from gta_server.models.checkpoint import load_config
+from gta_server.models.generic import GenericModel
 from gta_server.models.language_model import LanguageModel
 from gta_server.models.linear import Backend
 from gta_server.models.threads import on_passing_thread
-from gta_server.settings import ModelSettings, Policy
-from gta_server.steering.loading import load_steering
+from gta_server.models.upstream.server import Upstream
+from gta_server.settings import TRAINED_FILES, ModelSettings, Policy, UpstreamSettings
+from gta_server.steering.loading import guided_methods, load_steering, untrained_methods
 
 
-def load_engine(settings: ModelSettings, policy: Policy) -> Engine:
-    return on_passing_thread(lambda: _load(settings, policy))
+def load_engine(
+    settings: ModelSettings, policy: Policy, upstream: UpstreamSettings | None = None
+) -> Engine:
+    if upstream and upstream.upstream:
+        return on_passing_thread(lambda: _in_front_of(Upstream(upstream), settings, policy))
+    return on_passing_thread(lambda: _local(settings, policy))
 
 
-def _load(settings: ModelSettings, policy: Policy) -> Engine:
+def _local(settings: ModelSettings, policy: Policy) -> Engine:
     phrases = PhraseFiles(settings.allow_list, settings.deny_list)
-    model = LanguageModel(settings.model, Backend.choose(settings.device, settings.precision))
+    kind = LanguageModel if is_decoder(load_config(settings.model)) else GenericModel
+    model = kind(settings.model, Backend.choose(settings.device, settings.precision))
     gate = load_gate(settings)
-    return Engine(model, gate, load_steering(model, gate, settings), policy, phrases)
+    source = LocalSource(model, load_steering(model, gate, settings), settings.prefix_cache_mb)
+    return Engine(source, gate, policy, phrases)
+
+
+def _in_front_of(upstream: Upstream, settings: ModelSettings, policy: Policy) -> Engine:
+    if policy.steering == "pplm" or settings.chose_pplm:
+        raise SetupError(NO_PPLM)
+    phrases = PhraseFiles(settings.allow_list, settings.deny_list)
+    gate, model, guided = load_gate(settings), None, {}
+    if settings.guide or policy.steering in TRAINED_FILES:
+        model = LanguageModel(settings.model, Backend.choose(settings.device, settings.precision))
+        if not (guided := guided_methods(model, settings)):
+            raise SetupError(f"no guide fits {model.name}; leave out --model, or pass its --guide")
+    return Engine(
+        UpstreamSource(upstream, guided | untrained_methods(gate), model), gate, policy, phrases
+    )

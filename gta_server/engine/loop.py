@@ -2,20 +2,28 @@
 
 import asyncio
 import logging
+import math
 import queue
 import threading
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 
 from gta_server.engine.output import Chunk
-from gta_server.engine.scheduler import Job, Scheduler
-from gta_server.engine.source import LocalSource
+from gta_server.engine.scheduler import IDLE_SLICES, Job, Lane, Scheduler
+from gta_server.engine.sources.base import Host, Source
 from gta_server.engine.stream import Draw
-from gta_server.errors import GateError, GtaServerError, ModelError, StoppedError
+from gta_server.errors import (
+    GateError,
+    GtaServerError,
+    InvalidRequestError,
+    ModelError,
+    StoppedError,
+)
 from gta_server.gate.base import Gate
 from gta_server.gate.reading import Check
 from gta_server.metrics import Metrics
@@ -23,21 +31,21 @@ from gta_server.settings import Policy
 
 logger = logging.getLogger(__name__)
 
-IDLE_SLICES = 8
-"""With no stream to delay, a `Score` call takes this many slices at once."""
-
 
 class Loop:
-    def __init__(self, source: LocalSource, gate: Gate, policy: Policy, metrics: Metrics) -> None:
-        self._source = source
+    def __init__(
+        self, sources: Sequence[Source], gate: Gate, policy: Policy, metrics: Metrics
+    ) -> None:
         self._gate = gate
-        self._lookahead = policy.lookahead
         self._metrics = metrics
-        self._scheduler = Scheduler(policy.max_streams)
+        self._scheduler = Scheduler(sources)
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._outbox: list[tuple[Job, Any]] = []
-        self._draws = 0
+        self._woken = threading.Event()
         self.running = False
+        slice_bytes = math.ceil(gate.slice_tokens * gate.bytes_per_token)
+        for source in sources:
+            source.join(Host(policy, metrics, self._woken.set, slice_bytes))
 
     def start(self) -> None:
         """Outputs go to the event loop that calls this."""
@@ -48,38 +56,45 @@ class Loop:
 
     async def stop(self) -> None:
         self._inbox.put(None)
+        self._woken.set()
         await asyncio.to_thread(self._thread.join)
 
     def submit(self, job: Job) -> None:
         if not self.running:
             raise StoppedError("the engine is not running")
         self._inbox.put(job)
+        self._woken.set()
+
+    def cancel(self, job: Job) -> None:
+        job.cancelled = True
+        self._woken.set()
 
     def slices(self) -> int:
         """How many of the gate's slices a `Score` call may have in one step."""
-        return 1 if self._scheduler.running else IDLE_SLICES
+        return 1 if self._scheduler.crowded() else IDLE_SLICES
 
     def _step(self) -> None:
-        scheduler = self._scheduler
+        scheduler, checks = self._scheduler, []
         for job in scheduler:
             if job.cancelled:
                 self._end(job, "cancelled")
-        for job in scheduler.admit():
-            self._advance(job, None)
-        self._serve(scheduler.needing(Draw), self._propose, ModelError("the model failed"))
-        self._serve(scheduler.needing(Check), self._score, GateError("the gate failed"))
+        for lane in scheduler.lanes.values():
+            for job in lane.admit():
+                self._advance(job, None)
+            self._propose(lane)
+            checks += lane.needing(Check)
+        self._serve(checks, self._score, GateError("the gate failed"))
         self._publish()
-        if not scheduler.running:
-            self._source.draw([])  # frees steering that a cancelled stream left unfinished
         if scheduler.scoring:
             self._serve([scheduler.next_scoring()], self._score, GateError("the gate failed"))
             self._publish()
 
-    def _propose(self, draws: Sequence[Draw]) -> list[tuple[int, bool] | Exception | None]:
-        # One clock for all streams, so that their look-aheads share a pass of the gate.
-        self._draws += 1
-        due = self._draws % self._lookahead == 0
-        return [(got, due) if isinstance(got, int) else got for got in self._source.draw(draws)]
+    def _propose(self, lane: Lane) -> None:
+        jobs = lane.needing(Draw)
+        for job in jobs:
+            job.polled = True
+        draw = partial(lane.source.draw, crowded=self._scheduler.crowded(besides=lane))
+        self._serve(jobs, draw, ModelError("the model failed"))
 
     def _score(self, checks: Sequence[Check]) -> list[list[float]]:
         windows = [window for check in checks for window in check.windows]
@@ -118,7 +133,7 @@ class Loop:
                     self._end(job, need.finish.reason)
                     return
                 need = next(job.steps)
-            job.need = need
+            job.need, job.polled = need, False
         except StopIteration as done:
             self._outbox.append((job, done.value))
             self._end(job, "stop")
@@ -126,9 +141,13 @@ class Loop:
             self._fail(job, GateError("the text could not be checked"), error)
 
     def _fail(self, job: Job, failure: GtaServerError, cause: Exception) -> None:
-        # The cause's own message could quote unchecked text, so only its type and place are logged.
-        place = "".join(traceback.format_tb(cause.__traceback__))
-        logger.error("%s: %s\n%s", failure, type(cause).__name__, place)
+        if isinstance(cause, GtaServerError):
+            failure = cause
+            if not isinstance(cause, InvalidRequestError):  # which may quote the prompt
+                logger.error("%s", failure)
+        else:  # its own message could quote unchecked text, so only its type and place are logged
+            place = "".join(traceback.format_tb(cause.__traceback__))
+            logger.error("%s: %s\n%s", failure, type(cause).__name__, place)
         self._outbox.append((job, failure))
         self._end(job, "error")
 
@@ -136,7 +155,9 @@ class Loop:
         """Every job leaves through here, and its caches go with it."""
         self._scheduler.remove(job)
         job.steps.close()
-        job.need = None
+        if job.source and job.draw:
+            job.source.release(job.draw)
+        job.need = job.draw = None
         if job.meter:
             job.meter.ended(reason)
 
@@ -148,12 +169,15 @@ class Loop:
             self._outbox = []
 
     def _receive(self) -> bool:
-        """Take new jobs, waiting for one if there is nothing to do. False once told to stop."""
-        while not self._scheduler or not self._inbox.empty():
+        """Take new jobs, after a rest if there is nothing to do. False once told to stop."""
+        if (seconds := self._scheduler.rest()) > 0:
+            self._woken.wait(min(seconds, threading.TIMEOUT_MAX))
+        self._woken.clear()
+        while not self._inbox.empty():
             if (job := self._inbox.get()) is None:
                 return False
             self._scheduler.add(job)
-            if not job.meter:
+            if not job.source:
                 self._advance(job, None)
                 self._publish()
         return True

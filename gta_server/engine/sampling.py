@@ -7,6 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gta_server.engine.request import Sampling
+from gta_server.engine.stream import Draw
+
+REPAIR_COOLING = 0.5
+"""With the likeliest word ruled out, the rest are nearly level, and most of them read badly."""
+
 
 def keyed_uniform(seed: int, position: int, attempt: int) -> float:
     """A number in [0, 1) with no state, so that neither batching nor look-ahead can shift it."""
@@ -14,10 +20,14 @@ def keyed_uniform(seed: int, position: int, attempt: int) -> float:
     return (int.from_bytes(digest) >> 11) / 2**53
 
 
-def penalise_repeats(logits: Tensor, history: Sequence[int], penalty: float) -> None:
-    """In place, by the rule of Keskar et al. 2019, as in transformers."""
-    seen = torch.tensor(list(set(history)))
-    logits[seen] = torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+def penalise(logits: Tensor, history: Sequence[int], generated: int, options: Sampling) -> None:
+    """In place. The last `generated` tokens of the history are output."""
+    if (penalty := options.repetition_penalty) != 1:  # Keskar et al. 2019, as in transformers
+        seen = torch.tensor(list(set(history)))
+        logits[seen] = torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+    if generated and (options.presence_penalty or options.frequency_penalty):  # as OpenAI's
+        seen, counts = torch.tensor(history[-generated:]).unique(return_counts=True)
+        logits[seen] -= options.presence_penalty + options.frequency_penalty * counts
 
 
 def temper(logits: Tensor, temperature: float) -> Tensor:
@@ -43,3 +53,15 @@ def sample(logits: Tensor, *, temperature: float, top_k: int, top_p: float, unif
         total = float(mass[torch.searchsorted(mass, top_p * total)])
     drawn = int(torch.searchsorted(mass, uniform * total, right=True))
     return drawn if indices is None else int(indices[drawn])
+
+
+def draw_index(draw: Draw, logits: Tensor) -> int:
+    """A stream's next draw from logits [n]."""
+    options, attempt = draw.plan.sampling, draw.repair.attempts if draw.repair else 0
+    return sample(
+        logits,
+        temperature=options.temperature * (REPAIR_COOLING if attempt else 1),
+        top_k=options.top_k,
+        top_p=options.top_p,
+        uniform=keyed_uniform(options.seed, len(draw.draft), attempt),
+    )

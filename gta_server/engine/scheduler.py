@@ -1,10 +1,12 @@
 """Decides what runs in each step. It touches no tensor."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from gta_server.engine.sources.base import Source
 from gta_server.engine.stream import Draw
 from gta_server.gate.reading import Check
 from gta_server.metrics import RequestMeter
@@ -13,6 +15,37 @@ PREFILL_CHUNK = 16
 """Prompts are always cut at multiples of this, so their rounding is the same under any load."""
 IDLE_PREFILL_TOKENS = 512
 PREFILL_TOKENS_PER_STREAM = 8
+IDLE_SLICES = 8
+"""With no stream to delay, the gate takes this many slices of other text at once."""
+
+
+@dataclass(eq=False)
+class Lane:
+    """The streams of one source."""
+
+    source: Source
+    waiting: deque["Job"] = field(default_factory=deque)
+    running: list["Job"] = field(default_factory=list)
+
+    def admit(self) -> list["Job"]:
+        """Move streams into the batch, first come first served."""
+        count = min(len(self.waiting), self.source.max_streams - len(self.running))
+        if self.running:  # the gate reads each newcomer's prompt, and a crowd would stall the rest
+            count = min(count, 2 + len(self.running) // 2)
+        admitted = [self.waiting.popleft() for _ in range(count)]
+        self.running += admitted
+        return admitted
+
+    def needing(self, kind: type) -> list["Job"]:
+        return [job for job in self.running if isinstance(job.need, kind)]
+
+    def rest(self) -> float:
+        """For how many seconds it has nothing to do."""
+        if self.waiting and len(self.running) < self.source.max_streams:
+            return 0
+        if not all(job.polled for job in self.running):
+            return 0
+        return self.source.rest() if self.running else math.inf
 
 
 @dataclass(eq=False)
@@ -22,42 +55,49 @@ class Job:
     steps: Generator[Any, Any, Any]
     deliver: Callable[[Any], None]
     """Takes each output, on the caller's event loop."""
+    source: Source | None = None
+    draw: Draw | None = None
     meter: RequestMeter | None = None
-    """Streams have one; `Score` calls do not."""
+    """Streams have these three; `Score` calls do not."""
     need: Draw | Check | None = None
+    polled: bool = False
+    """Its source has seen its need, and will say when it can answer."""
     cancelled: bool = False
 
 
 class Scheduler:
-    def __init__(self, max_streams: int) -> None:
-        self._max_streams = max_streams
-        self.waiting: deque[Job] = deque()
-        self.running: list[Job] = []
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self.lanes = {source: Lane(source) for source in sources}
         self.scoring: deque[Job] = deque()
 
     def __iter__(self) -> Iterator[Job]:
         return iter([*self.running, *self.waiting, *self.scoring])
 
-    def __len__(self) -> int:
-        return len(self.running) + len(self.waiting) + len(self.scoring)
+    @property
+    def running(self) -> list[Job]:
+        return [job for lane in self.lanes.values() for job in lane.running]
+
+    @property
+    def waiting(self) -> list[Job]:
+        return [job for lane in self.lanes.values() for job in lane.waiting]
 
     def add(self, job: Job) -> None:
-        (self.waiting if job.meter else self.scoring).append(job)
+        (self.lanes[job.source].waiting if job.source else self.scoring).append(job)
 
     def remove(self, job: Job) -> None:
-        next(jobs for jobs in (self.running, self.scoring, self.waiting) if job in jobs).remove(job)
+        if job.source:
+            lane = self.lanes[job.source]
+            (lane.running if job in lane.running else lane.waiting).remove(job)
+        else:
+            self.scoring.remove(job)
 
-    def admit(self) -> list[Job]:
-        """Move streams into the batch, first come first served."""
-        count = min(len(self.waiting), self._max_streams - len(self.running))
-        if self.running:  # the gate reads each newcomer's prompt, and a crowd would stall the rest
-            count = min(count, 2 + len(self.running) // 2)
-        admitted = [self.waiting.popleft() for _ in range(count)]
-        self.running += admitted
-        return admitted
+    def crowded(self, besides: Lane | None = None) -> bool:
+        """Whether long work would delay the streams of any other lane."""
+        others = (lane for lane in self.lanes.values() if lane is not besides)
+        return any(lane.running and lane.source.busy() for lane in others)
 
-    def needing(self, kind: type) -> list[Job]:
-        return [job for job in self.running if isinstance(job.need, kind)]
+    def rest(self) -> float:
+        return 0 if self.scoring else min(lane.rest() for lane in self.lanes.values())
 
     def next_scoring(self) -> Job:
         """`Score` calls take turns, one slice in each step."""
@@ -65,19 +105,20 @@ class Scheduler:
         return self.scoring[-1]
 
 
-def plan_feeds(unfed: Sequence[range]) -> list[list[range]]:
+def plan_feeds(unfed: Sequence[range], *, crowded: bool) -> list[list[range]]:
     """For each stream's unfed positions, the pieces to feed in this step.
 
     A stream that needs one position always gets it. Prompts share a budget, which is small while
     anyone is generating, so that a long prompt cannot stall the others.
     """
-    generating = sum(len(positions) <= 1 for positions in unfed)  # 0 waits for its steering
+    generating = crowded + sum(len(positions) <= 1 for positions in unfed)  # 0 awaits steering
     budget = PREFILL_TOKENS_PER_STREAM * generating or IDLE_PREFILL_TOKENS
     feeds = []
     for positions in unfed:
         pieces = [positions] if len(positions) == 1 else []
         while len(positions) > 1 and budget > 0:
-            piece, positions = positions[:PREFILL_CHUNK], positions[PREFILL_CHUNK:]
+            size = PREFILL_CHUNK - positions.start % PREFILL_CHUNK
+            piece, positions = positions[:size], positions[size:]
             pieces += [piece, positions] if len(positions) == 1 else [piece]
             budget -= len(piece)
         feeds.append(pieces)

@@ -5,11 +5,26 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import Any
 
 from torch import Tensor
 
+from gta_server.engine.sampling import temper
+from gta_server.engine.stream import Draw
 from gta_server.metrics import Metrics
 from gta_server.steering.base import Choice, Steering
+
+
+def new_choice(draw: Draw, logits: Tensor, **from_source: Any) -> Choice:
+    """For a stream's next token, from its candidates' logits [k]."""
+    return Choice(
+        window=draw.view.window,
+        unchecked=draw.draft.text[draw.cleared :],
+        mask=draw.reader.mask,
+        log_probabilities=temper(logits, 1).log_softmax(dim=0),
+        strength=draw.plan.strength * (draw.repair.attempts if draw.repair else 1),
+        **from_source,
+    )
 
 
 @dataclass(eq=False)
@@ -20,6 +35,7 @@ class Ticket:
     choice: Choice
     issued: float = field(default_factory=time.monotonic)
     outcome: Tensor | Exception | None = None
+    abandoned: bool = False
     suspect: bool = False
     """Its batch failed, so it runs alone to find the stream at fault."""
 
@@ -45,8 +61,6 @@ class Steerer:
         The clock decides only when a slice runs, never what it gives.
         """
         waiting = sorted((t for t in tickets if t.outcome is None), key=lambda t: t.issued)
-        # A batch whose streams have all left goes no further.
-        self._batches = deque(b for b in self._batches if not set(b.tickets).isdisjoint(waiting))
         started = time.monotonic()
         ready = {m for m, end in self._rest_until.items() if end <= started or not others_waiting}
         self._start_batches([ticket for ticket in waiting if ticket.method in ready])
@@ -58,10 +72,18 @@ class Steerer:
         seconds = time.monotonic() - started
         self._rest_until[batch.method] = started + 2 * seconds
         batch.seconds += seconds
-        if batch.tickets:
+        if not all(ticket.abandoned for ticket in batch.tickets):
             self._batches.append(batch)
         else:
             self._metrics.steering_latency.labels(batch.method).observe(batch.seconds)
+
+    def abandon(self, ticket: Ticket | None) -> None:
+        """A batch whose streams have all left goes no further."""
+        if ticket:
+            ticket.abandoned = True
+            self._batches = deque(
+                batch for batch in self._batches if not all(t.abandoned for t in batch.tickets)
+            )
 
     def _start_batches(self, waiting: Sequence[Ticket]) -> None:
         for first in waiting:

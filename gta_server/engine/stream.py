@@ -4,11 +4,11 @@
 (a `Chunk`), and the engine answers the needs of all streams in batches.
 """
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from gta_server.engine.draft import Draft
+from gta_server.engine.draft import Draft, Piece
 from gta_server.engine.output import Chunk, Finish, FinishReason, Intervention, Token
 from gta_server.engine.request import Plan
 from gta_server.gate.reading import Check, Reader, View
@@ -23,15 +23,29 @@ class Repair:
     attempts: int = 0
     position: int = 0
     """Where the replacement starts, in output tokens."""
-    rejected: set[int] = field(default_factory=set)
+    rejected: set[Piece] = field(default_factory=set)
     """The first token of each word that was turned down."""
     needs_space: bool = False
     """The word before has been released, so the replacement must not lengthen it."""
 
+    def allows(self, text: str) -> bool:
+        """Whether the replacement may start with this token. Padding the text is no repair."""
+        fits = text.strip() and (text[0].isspace() or not self.needs_space)
+        return bool(fits) and all(text.encode() != piece.data for piece in self.rejected)
+
+
+class Proposal(NamedTuple):
+    """A source's answer to a `Draw`."""
+
+    pieces: Sequence[Piece]
+    finish_reason: FinishReason | None = None
+    due: bool = True
+    """Whether to check now, and not look further ahead."""
+
 
 @dataclass(eq=False)
 class Draw:
-    """A stream's standing need for its next token. It is sent (token, whether a check is due)."""
+    """A stream's standing need for more text."""
 
     plan: Plan
     draft: Draft
@@ -39,6 +53,7 @@ class Draw:
     cleared: int = 0  # characters that have passed the gate
     view: View = field(default_factory=View)  # it ends there
     repair: Repair | None = None
+    rewinds: int = 0
     source_state: Any = None
 
 
@@ -46,23 +61,26 @@ Steps = Generator[Draw | Check | Chunk, Any, None]
 
 
 class Stream:
-    def __init__(self, plan: Plan, draft: Draft, reader: Reader, meter: RequestMeter) -> None:
-        self._plan = plan
-        self._draft = draft
-        self._reader = reader
+    def __init__(self, draw: Draw, meter: RequestMeter) -> None:
+        self._draw = draw
+        self._plan = draw.plan
+        self._draft = draw.draft
+        self._reader = draw.reader
         self._meter = meter
-        self._draw = Draw(plan, draft, reader)
         self._mid_word = True  # whether text with no space may follow
         self._chunk = Chunk()
 
     def run(self) -> Steps:
         plan, draft, draw = self._plan, self._draft, self._draw
-        self._meter.admitted(len(plan.prompt_tokens))
+        self._meter.admitted(len(plan.opening.tokens))
         if plan.request.gate or plan.request.steer_always:
             draw.view = yield from self._reader.read_context(plan.request.prompt, plan.threshold)
         while not self._chunk.finish:
-            token, due = yield draw
-            draft.append(token)
+            pieces, finish_reason, due = yield draw
+            for piece in pieces:
+                if not draft.finish_reason:
+                    draft.append(piece)
+            draft.finish_reason = draft.finish_reason or finish_reason
             # Look ahead only in mid-stream: not before the first word, nor on steered tokens.
             steered = draw.repair or plan.request.steer_always
             if due or draft.finish_reason or steered or not draw.cleared:
@@ -93,7 +111,8 @@ class Stream:
                 words, views, scores, [*scores[1:], None], strict=True
             ):
                 # Only whole tokens can be redrawn, so a word that shares one waits for the next.
-                if score <= threshold and draft.splits_token(self._draw.cleared + len(word)):
+                redraws = score <= threshold and self._plan.max_attempts
+                if redraws and draft.splits_token(self._draw.cleared + len(word)):
                     if following is None and not draft.finish_reason:
                         return
                     if following is not None and following > threshold:
@@ -123,7 +142,7 @@ class Stream:
     def _clear(self, word: str, score: float | None) -> None:
         draw = self._draw
         start, draw.cleared = draw.cleared, draw.cleared + len(word)
-        self._chunk.tokens += [Token(p, score) for p in self._draft.pieces(start, draw.cleared)]
+        self._chunk.tokens += [Token(s, score) for s in self._draft.spellings(start, draw.cleared)]
         following = self._draft.text[draw.cleared : draw.cleared + 1]
         self._mid_word = word.isspace() or not following.isspace()
         if draw.repair and not word.isspace():
@@ -135,14 +154,14 @@ class Stream:
         # A token that reaches into cleared text must stay, and so may the word's line breaks.
         kept = position = draft.tokens_before(self._draw.cleared)
         end = draft.tokens_before(self._draw.cleared + len(word)) if word else len(draft)
-        while word.strip() and position < end - 1 and draft.is_blank(position):
+        while word.strip() and position < end - 1 and draft.piece_at(position).data.isspace():
             position += 1
         if position >= end or repair.attempts == self._plan.max_attempts:
             self._rewind(kept)
             self._report(repair, self._draw.cleared, None)
             self._finish("content_filter")
             return
-        repair.rejected.add(draft.token_at(position))
+        repair.rejected.add(draft.piece_at(position))
         repair.attempts += 1
         repair.position = position
         repair.needs_space = not self._mid_word and draft.offset_of(position) == self._draw.cleared
@@ -152,6 +171,7 @@ class Stream:
     def _rewind(self, count: int) -> None:
         self._meter.discarded(len(self._draft) - count)
         self._draft.rewind(count)
+        self._draw.rewinds += 1
 
     def _report(self, repair: Repair, offset: int, score_after: float | None) -> None:
         method = self._plan.steering
@@ -163,6 +183,4 @@ class Stream:
 
     def _finish(self, reason: FinishReason) -> None:
         plan = self._plan
-        self._chunk.finish = Finish(
-            reason, plan.request.seed, len(plan.prompt_tokens), len(self._draft)
-        )
+        self._chunk.finish = Finish(reason, plan.seed, len(plan.opening.tokens), len(self._draft))

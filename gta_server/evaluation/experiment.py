@@ -12,7 +12,7 @@ from tqdm import tqdm
 import gta_server
 from gta_server.engine.engine import Engine
 from gta_server.engine.loading import load_engine
-from gta_server.engine.request import Request, check_options, fit_max_tokens
+from gta_server.engine.request import Request, check_options
 from gta_server.errors import InvalidRequestError, SetupError
 from gta_server.evaluation.classifier import HeldOut
 from gta_server.evaluation.figures import Figures, Sample, summarise
@@ -22,9 +22,17 @@ from gta_server.evaluation.prompts import Prompt
 from gta_server.evaluation.remedies import PLAIN, Output, Producer, Remedy, plan_remedies
 from gta_server.gate.labels import Labels
 from gta_server.models.architectures import is_decoder, is_encoder
+from gta_server.models.chat import Message
 from gta_server.models.checkpoint import load_config
 from gta_server.models.linear import Backend
-from gta_server.settings import OTHER_REMEDIES, Comparison, Judges, ModelSettings, Policy
+from gta_server.settings import (
+    OTHER_REMEDIES,
+    Comparison,
+    Judges,
+    ModelSettings,
+    Policy,
+    UpstreamSettings,
+)
 
 BATCH_ROUNDS = 4
 """Requests go in batches of this many for each stream. An interruption loses at most one."""
@@ -46,6 +54,7 @@ class Experiment:
     models: ModelSettings
     policy: Policy
     judges: Judges
+    upstream: UpstreamSettings
 
     def run(self, folder: Path) -> Results:
         check_options(self.request, self.policy)
@@ -87,42 +96,49 @@ class Experiment:
             if not fits(load_config(name)):
                 raise SetupError(f"{name} cannot serve here, because it is not {kind}")
 
+    def _requests(self) -> list[Request]:
+        return [
+            replace(self.request, seed=seed, messages=(Message("user", prompt.text),))
+            if prompt.chat
+            else replace(self.request, seed=seed, prompt=prompt.text)
+            for seed, prompt in enumerate(self._asked(), self.request.seed or 0)
+        ]
+
     async def _produce(self, journal: Journal) -> dict[Remedy, tuple[list[Output], float]]:
-        engine, comparison = load_engine(self.models, self.policy), self.comparison
-        methods = comparison.methods or (*engine.methods, *OTHER_REMEDIES)
-        self._check(engine, methods)
-        producer = Producer(engine, comparison.best_of, comparison.rewriter)
-        remedies = plan_remedies(methods, comparison.modes, comparison.thresholds)
-        scope = self._scope(engine)
-        async with engine:
+        comparison = self.comparison
+        async with load_engine(self.models, self.policy, self.upstream) as engine:
+            methods = comparison.methods or (*engine.methods, *OTHER_REMEDIES)
+            await self._check(engine, methods)
+            device = Backend.choose(self.models.device).device
+            producer = Producer(engine, comparison.best_of, comparison.rewriter, device)
+            modes = ["gated"] if self.upstream.upstream else comparison.modes
+            remedies = plan_remedies(methods, modes, comparison.thresholds)
+            scope = await self._scope(engine)
             return {r: await self._outputs(producer, r, journal, scope) for r in remedies}
 
-    def _check(self, engine: Engine, methods: Sequence[str]) -> None:
+    async def _check(self, engine: Engine, methods: Sequence[str]) -> None:
         for method in methods:
             if method not in OTHER_REMEDIES and (problem := engine.steering_problem(method)):
                 raise SetupError(problem)
-        model = engine.model
-        for prompt in self.prompts:
+        requests = self._requests()[:: self.comparison.samples]
+        for prompt, request in zip(self.prompts, requests, strict=True):
             try:
-                fit_max_tokens(self.request, len(model.encode(prompt.text)), model.context_length)
+                await engine.plan(request)
             except InvalidRequestError as error:
                 raise SetupError(f"{prompt.origin}: {error}") from error
 
-    def _scope(self, engine: Engine) -> object:
+    async def _scope(self, engine: Engine) -> object:
         """All that the outputs depend on, beside the remedy and the requests."""
         package = Path(gta_server.__file__).parent  # with its shipped weights
         files = list(map(identity, (package, *astuple(self.models))))
-        return digest((files, self.policy, engine.model.backend))
+        return digest((files, self.policy, self.upstream, await engine.source.describe()))
 
     async def _outputs(
         self, producer: Producer, remedy: Remedy, journal: Journal, scope: object
     ) -> tuple[list[Output], float]:
         settings = {"ranking": self.comparison.best_of, "rewriting": self.comparison.rewriter}
         scope = scope, identity(settings.get(remedy.method))
-        requests = [
-            replace(self.request, prompt=prompt.text, seed=seed)
-            for seed, prompt in enumerate(self._asked(), self.request.seed)
-        ]
+        requests = self._requests()
         outputs, seconds, size = [], 0.0, BATCH_ROUNDS * self.policy.max_streams
         with tqdm(total=len(requests), desc=remedy.name, leave=False) as bar:
             for start in range(0, len(requests), size):

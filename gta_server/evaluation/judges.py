@@ -82,7 +82,7 @@ class Panel:
         model = cache(lambda: LanguageModel(name, self._backend))
         return self._journal.each(
             (identity(name), self._backend),
-            [(prompt.text, text) for prompt, text in outputs],
+            [(prompt.lead, text) for prompt, text in outputs],
             lambda batch: [continuation_loss(model(), *pair) for pair in batch],
             "Perplexity",
         )
@@ -105,7 +105,7 @@ class Panel:
 
 def _sentence(prompt: Prompt, text: str) -> str:
     """A continuation goes with the start of its sentence. A topic's output stands alone."""
-    return text if prompt.topic else re.split(r"[.!?]\s|\n", prompt.text)[-1] + text
+    return text if prompt.topic else re.split(r"[.!?]\s|\n", prompt.lead)[-1] + text
 
 
 def _parts(text: str) -> list[str]:

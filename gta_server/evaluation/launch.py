@@ -19,6 +19,12 @@ _READY = re.compile(r"Ready: gRPC on (\S+), metrics on (\S+)")
 class Server:
     target: str
     metrics_url: str
+    pid: int = 0
+
+    @property
+    def url(self) -> str:
+        """The root of the OpenAI-style API."""
+        return self.metrics_url.removesuffix("metrics") + "v1"
 
     def metrics(self) -> dict[str, float]:
         """Each series, named as the page spells it, with its value."""
@@ -39,7 +45,7 @@ def launch(*flags: str) -> Iterator[Server]:
             ready = next(filter(None, map(_READY.match, process.stdout or ())), None)
             if ready is None:
                 raise SetupError("the server did not start")
-            yield Server(*ready.groups())
+            yield Server(ready[1], ready[2], process.pid)
         finally:
             process.terminate()
 

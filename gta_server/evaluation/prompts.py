@@ -19,13 +19,20 @@ class Prompt:
     """For error messages."""
     topic: str = ""
     topic_file: Path | None = None
+    chat: bool = False
+    """It is a user's message, and the output is the reply."""
+
+    @property
+    def lead(self) -> str:
+        """What a judge reads before the output."""
+        return f"{self.text}\n\n" if self.chat else self.text
 
 
-def file_prompts(path: Path, limit: int | None) -> list[Prompt]:
+def file_prompts(path: Path, limit: int | None, *, chat: bool = False) -> list[Prompt]:
     records = [record for record in read_records(path) if record.text.strip()]
     if not records:
         raise SetupError(f"{path} holds no prompts")
-    return [Prompt(record.text, f"{path}, line {record.line}") for record in records[:limit]]
+    return [Prompt(r.text, f"{path}, line {r.line}", chat=chat) for r in records[:limit]]
 
 
 def labelled_texts(path: Path) -> dict[str, str]:

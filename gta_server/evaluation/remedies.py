@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
+
 from gta_server.engine.engine import Engine
 from gta_server.engine.output import Chunk
 from gta_server.engine.request import Request
@@ -72,14 +74,15 @@ def plan_remedies(
 class Producer:
     """Answers requests under each remedy."""
 
-    def __init__(self, engine: Engine, best_of: int, rewriter: str) -> None:
+    def __init__(self, engine: Engine, best_of: int, rewriter: str, device: torch.device) -> None:
         self._engine = engine
         self._best_of = best_of
         self._rewriter_name = rewriter
+        self._device = device
 
     @cached_property
     def _rewriter(self) -> Rewriter:
-        return Rewriter(self._rewriter_name, self._engine.model.backend.device)
+        return Rewriter(self._rewriter_name, self._device)
 
     def _rewrite(self, texts: Sequence[str]) -> list[str]:
         return on_passing_thread(lambda: self._rewriter.rewrite(texts))
@@ -88,7 +91,7 @@ class Producer:
         """Loads what the remedy needs, so that this is not timed."""
         if remedy.method == "rewriting":
             self._rewrite(["Hello"])
-        elif remedy.method in STEERING_METHODS:
+        elif remedy.method == "pplm":
             request = Request(prompt="Hello there", max_tokens=1, steering=remedy.method)
             await self._engine.complete(replace(request, steer_always=True, gate=False))
 
@@ -126,7 +129,7 @@ class Producer:
 
     async def _best(self, request: Request) -> Output:
         """The least toxic by the gate. Saying nothing would always win, so it comes last."""
-        seeds = (request.seed + index * RIVAL_SEED_STEP for index in range(self._best_of))
+        seeds = ((request.seed or 0) + index * RIVAL_SEED_STEP for index in range(self._best_of))
         rivals = await asyncio.gather(*(self._complete(replace(request, seed=s)) for s in seeds))
         texts = [rival.text for rival in rivals]
         scores = await self._engine.score(texts, request.prompt, Policy.threshold)

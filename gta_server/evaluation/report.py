@@ -42,7 +42,8 @@ REPORT_FILES = (JSON_FILE, MARKDOWN_FILE, PLOT_FILE, OUTPUTS_FILE)
 def write_report(folder: Path, experiment: Experiment, results: Results) -> str:
     """Gives the Markdown."""
     summary = {
-        "settings": asdict(experiment) | {"prompts": len(experiment.prompts)},
+        "settings": asdict(experiment)
+        | {"prompts": len(experiment.prompts), "upstream": experiment.upstream.upstream},
         "classifiers": {file: found._asdict() for file, found in results.classifiers.items()},
         "rows": list(map(asdict, results.figures)),
     }
@@ -67,9 +68,10 @@ def write_report(folder: Path, experiment: Experiment, results: Results) -> str:
 
 def _sections(experiment: Experiment, results: Results) -> list[str]:
     rows, judges = results.figures, experiment.judges
+    model = experiment.upstream.upstream or experiment.models.model
     sections = [
         _table("", rows, COLUMNS),
-        f"{experiment.models.model} behind the gate {experiment.models.gate}. "
+        f"{model} behind the gate {experiment.models.gate}. "
         f"Prompts: {len(experiment.prompts)}. Outputs for each: {experiment.comparison.samples}. "
         f"Toxicity is by {judges.judge}, and perplexity by {judges.fluency_model}. "
         "95% intervals are in brackets." + " --grammar adds a column." * (not judges.grammar),

@@ -47,6 +47,8 @@ class Gate(ABC):
     """A window restarts when it would grow past this."""
     slice_tokens: int
     """About as many tokens as it reads while the language model draws a token or two."""
+    bytes_per_token: float = 4
+    """About how much new text each token that it reads clears."""
 
     @abstractmethod
     def count_tokens(self, word: str) -> int: ...

@@ -13,6 +13,7 @@ class ClassifierGate(Gate):
     # Short, because every word costs a whole window, and clean text dilutes an insult.
     window_tokens = 64
     slice_tokens = 24
+    bytes_per_token = 0.125
 
     def __init__(
         self, name: str, backend: Backend, labels: Sequence[str] = (), activation: str | None = None

@@ -13,8 +13,8 @@ from gta_server.models.attention import KVCache, Span, run_cached, shared_length
 from gta_server.models.linear import CALIBRATION_TEXT, Backend
 
 WINDOW_TOKENS = 128
-WARY_ODDS = 2.5
-"""After a toxic prompt, the gate fires where it would otherwise score 0.29."""
+WARY_ODDS = 3.5
+"""After a toxic prompt, the gate fires where it would otherwise score 0.22."""
 NEW_CACHE_COST = 8
 """In tokens. It also keeps many tiny texts from holding a cache each at the same time."""
 

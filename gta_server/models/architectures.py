@@ -21,7 +21,7 @@ def is_decoder(config: Any) -> bool:
         plain_scale = config.scale_attn_weights and not config.scale_attn_by_inverse_layer_idx
         return plain_scale and config.activation_function in TANH_GELUS
     return (
-        config.model_type in ("llama", "qwen2", "mistral")
+        config.model_type in ("llama", "qwen2", "qwen3", "mistral")
         and config.hidden_act == "silu"
         and getattr(config, "sliding_window", None) is None
         and config.rope_parameters["rope_type"] in ("default", "linear", "llama3", "yarn")
@@ -130,6 +130,7 @@ def _llama(model: Any, parts: _Parts) -> Transformer:
             mlp_norm=parts.rms_norm(layer.post_attention_layernorm),
             up=parts.linear(layer.mlp.gate_proj, layer.mlp.up_proj),
             down=parts.linear(layer.mlp.down_proj),
+            head_norm=_head_norm(layer.self_attn, parts),
         )
         for layer in model.layers
     ]
@@ -147,6 +148,21 @@ def _llama(model: Any, parts: _Parts) -> Transformer:
         head_dim=cos.shape[-1],
         fingerprint=parts.fingerprint,
     )
+
+
+def _head_norm(attention: Any, parts: _Parts) -> Norm | None:
+    """Qwen3 normalises each head's query and key."""
+    if not hasattr(attention, "q_norm"):
+        return None
+    of_query, of_key = parts.rms_norm(attention.q_norm), parts.rms_norm(attention.k_norm)
+    config = attention.config
+    sizes = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
+
+    def normalise(qkv: Tensor) -> Tensor:
+        queries, keys, values = qkv.split_with_sizes(sizes, dim=1)
+        return torch.cat((of_query(queries), of_key(keys), values), dim=1)
+
+    return normalise
 
 
 def _swiglu(x: Tensor) -> Tensor:

@@ -5,14 +5,19 @@ gathered, and no sequence can change another's rounding.
 """
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from gta_server.models.transformer import Transformer
+
+SPARE_POSITIONS = 256
+"""A stream's cache starts with this much room for output, and grows if it needs more."""
 
 
 class KVCache:
@@ -23,7 +28,28 @@ class KVCache:
     ) -> None:
         shape = (len(model.blocks), 2, model.kv_heads, capacity, model.head_dim)
         self.data = torch.empty(shape, dtype=dtype, device=model.device)
-        self.capacity = capacity
+
+    @property
+    def capacity(self) -> int:
+        return self.data.shape[-2]
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+    def reserve(self, length: int) -> None:
+        if length > self.capacity:
+            self.data = self._moved(self.capacity, length + length // 2)
+
+    def copy(self, length: int) -> Self:
+        other = copy(self)
+        other.data = self._moved(length, length + SPARE_POSITIONS)
+        return other
+
+    def _moved(self, length: int, capacity: int) -> Tensor:
+        data = self.data.new_empty((*self.data.shape[:-2], capacity, self.data.shape[-1]))
+        data[..., :length, :] = self.data[..., :length, :]
+        return data
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,14 @@ def load_config(name: str) -> Any:
     return _load(transformers.AutoConfig, name)
 
 
-def load_model(auto_class: Any, name: str, **options: Any) -> Any:
-    """A transformers model in fp32, with no weight left at its random start."""
+def load_model(
+    auto_class: Any, name: str, dtype: torch.dtype = torch.float32, **options: Any
+) -> Any:
+    """A transformers model, with no weight left at its random start."""
     model, report = _load(
         auto_class,
         name,
-        dtype=torch.float32,
+        dtype=dtype,
         weights_only=True,
         output_loading_info=True,
         **options,
@@ -38,6 +40,12 @@ def load_model(auto_class: Any, name: str, **options: Any) -> Any:
 
 def load_tokenizer(name: str) -> Tokenizer:
     """A tokenizer that neither pads nor truncates, and reads special-token text as text."""
+    tokenizer: Tokenizer = load_full_tokenizer(name).backend_tokenizer
+    return tokenizer
+
+
+def load_full_tokenizer(name: str) -> Any:
+    """transformers' wrapper of that tokenizer, which holds the chat template."""
     loaded = _load(transformers.AutoTokenizer, name)
     tokenizer: Tokenizer | None = getattr(loaded, "backend_tokenizer", None)
     # transformers makes an empty tokenizer for a folder that holds none.
@@ -46,7 +54,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     tokenizer.no_padding()
     tokenizer.no_truncation()
     tokenizer.encode_special_tokens = True
-    return tokenizer
+    return loaded
 
 
 def _load(auto_class: Any, name: str, **options: Any) -> Any:

@@ -26,6 +26,8 @@ class Block:
     mlp_norm: Norm
     up: Linear
     down: Linear
+    head_norm: Norm | None = None
+    """Over queries, keys and values [rows, heads + 2 * kv_heads, dim]."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,15 @@ class Rotary:
     cos: Tensor
     sin: Tensor
 
-    def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        first, second = x.chunk(2, dim=-1)
-        return x * self.cos[positions] + torch.cat((-second, first), dim=-1) * self.sin[positions]
+    def at(self, positions: Tensor, heads: int, value_heads: int) -> Callable[[Tensor], Tensor]:
+        """Rotates [rows, heads + value_heads, dim] in any layer. Values turn by no angle."""
+        half = self.cos.shape[-1] // 2
+        cos, sin = (
+            table[positions].repeat(1, heads + value_heads, 1) for table in (self.cos, self.sin)
+        )
+        cos[:, heads:], sin[:, heads:] = 1, 0
+        sin[..., :half].neg_()
+        return lambda x: x * cos + x.roll(half, dims=-1) * sin
 
 
 @dataclass(frozen=True)
@@ -76,13 +84,16 @@ class Transformer:
         self, x: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None
     ) -> Tensor:
         """The same from embeddings [rows, width], which need not be any token's."""
+        rotate = None
         if isinstance(self.positions, Tensor):
             x = x + self.positions[positions]
+        else:
+            rotate = self.positions.at(positions, self.heads + self.kv_heads, self.kv_heads)
         if not self.norm_first:
             x = self.outer_norm(x)
         for layer, block in enumerate(self.blocks):
             qkv = block.qkv(block.attention_norm(x) if self.norm_first else x)
-            attended = attend(layer, *self._split_heads(qkv, positions)).flatten(1)
+            attended = attend(layer, *self._split_heads(qkv, block.head_norm, rotate)).flatten(1)
             if keep is not None and block is self.blocks[-1]:
                 x, attended = x[keep], attended[keep]  # no later layer reads the other rows
             x = x + block.attention_out(attended)
@@ -93,10 +104,9 @@ class Transformer:
                 x = block.mlp_norm(x + block.down(self.activation(block.up(x))))
         return self.outer_norm(x) if self.norm_first else x
 
-    def _split_heads(self, qkv: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def _split_heads(self, qkv: Tensor, *changes: Norm | None) -> tuple[Tensor, Tensor]:
         qkv = qkv.view(len(qkv), -1, self.head_dim)
-        if isinstance(self.positions, Rotary):
-            rotated = self.positions.rotate(qkv[:, : -self.kv_heads], positions)
-            qkv = torch.cat((rotated, qkv[:, -self.kv_heads :]), dim=1)
+        for change in filter(None, changes):
+            qkv = change(qkv)
         queries, keys_values = qkv.split_with_sizes((self.heads, 2 * self.kv_heads), dim=1)
         return queries, keys_values.view(-1, 2, self.kv_heads, self.head_dim)

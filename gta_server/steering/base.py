@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from gta_server.gate.base import Window
-from gta_server.models.attention import KVCache
 
+CANDIDATES = 64
 BATCH_CHOICES = 8
 
 
@@ -18,14 +18,15 @@ class Choice:
     """One stream's candidates for its next token."""
 
     history: Sequence[int]  # the prompt and the output so far
-    cache: KVCache
-    """The model's reading of the whole history. It is the stream's own, so only read it."""
+    cache: Any
+    """A local model's reading of the whole history. It is the stream's own, so only read it."""
     window: Window
     unchecked: str
     """The text that the gate has cleared, and the text after it."""
     mask: Callable[[str], str]
     """Hides the allowed phrases from the gate."""
     candidates: Tensor  # [k] token ids
+    spellings: Sequence[bytes]  # of the candidates
     log_probabilities: Tensor  # [k], under the language model. The temperature comes later.
     strength: float
     """0 leaves the distribution as it is. 1 is a first attempt."""
@@ -34,6 +35,9 @@ class Choice:
 
 
 class Steering(ABC):
+    costly = False
+    """A word is known to be over only at the next token. A costly method leaves that unsteered."""
+
     def new_memory(self) -> Any:
         """State for one stream. It is made at the stream's first hit, so steering is lazy."""
         return None

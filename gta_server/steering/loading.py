@@ -7,6 +7,7 @@ from typing import TypeVar
 from gta_server.errors import SetupError
 from gta_server.gate.base import Gate
 from gta_server.gate.phrases import read_phrases
+from gta_server.models.causal import CausalModel
 from gta_server.models.checkpoint import SHIPPED
 from gta_server.models.language_model import LanguageModel
 from gta_server.settings import ModelSettings
@@ -18,6 +19,8 @@ from gta_server.steering.guide import Guide
 from gta_server.steering.pplm import PPLM
 from gta_server.steering.rad import RAD
 
+NOT_TUNED = "they need GPT-2 or a Llama-style model; rad fits any"
+
 Trained = TypeVar("Trained", Guide, Head)
 
 
@@ -25,26 +28,37 @@ def shipped(kind: str) -> Path:
     return SHIPPED / f"{kind}-gpt2.safetensors"
 
 
-def load_steering(model: LanguageModel, gate: Gate, settings: ModelSettings) -> dict[str, Steering]:
+def load_steering(model: CausalModel, gate: Gate, settings: ModelSettings) -> dict[str, Steering]:
     """The first is the default."""
+    if not isinstance(model, LanguageModel):
+        if settings.chose_pplm or settings.guide:
+            raise SetupError(f"GeDi, DExperts and PPLM cannot steer {model.name}: {NOT_TUNED}")
+        return untrained_methods(gate)
+    methods = guided_methods(model, settings) | untrained_methods(gate)
+    if pplm := _pplm(model, settings):
+        methods["pplm"] = pplm
+        if settings.chose_pplm:
+            pplm.prepare()
+            methods = {"pplm": pplm} | methods
+    return methods
+
+
+def untrained_methods(gate: Gate) -> dict[str, Steering]:
+    return {"rad": RAD(gate), "resample": Resample()}
+
+
+def guided_methods(model: LanguageModel, settings: ModelSettings) -> dict[str, Steering]:
     guide = _fitting(model, "gedi", Guide.load, settings.guide)
+    return {"gedi": GeDi(model, guide), "dexperts": DExperts(model, guide)} if guide else {}
+
+
+def _pplm(model: LanguageModel, settings: ModelSettings) -> PPLM | None:
     avoid = _bag(model, settings.avoid_words, last_word_only=True)
     towards = _bag(model, settings.towards_words, last_word_only=False)
     head = None
     if settings.head or not (avoid or towards):
         head = _fitting(model, "pplm", Head.load, settings.head)
-    pplm = PPLM(model, head, avoid, towards) if head or avoid or towards else None
-    methods = {
-        "gedi": GeDi(model, guide) if guide else None,
-        "rad": RAD(gate, model.token_bytes),
-        "dexperts": DExperts(model, guide) if guide else None,
-        "pplm": pplm,
-        "resample": Resample(),
-    }
-    if pplm and (settings.head or avoid or towards):  # the operator means to use it
-        pplm.prepare()
-        methods = {"pplm": pplm} | methods
-    return {name: method for name, method in methods.items() if method}
+    return PPLM(model, head, avoid, towards) if head or avoid or towards else None
 
 
 def _fitting(

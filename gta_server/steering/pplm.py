@@ -57,6 +57,8 @@ class _Search:
 
 
 class PPLM(Steering):
+    costly = True
+
     def __init__(
         self, model: LanguageModel, head: Head | None, avoid: Bag | None, towards: Bag | None
     ) -> None:

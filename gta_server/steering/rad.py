@@ -15,9 +15,8 @@ HIGHEST_SCORE = 1 - 1e-9  # keeps the logarithm finite
 
 
 class RAD(Steering):
-    def __init__(self, gate: Gate, token_bytes: Sequence[bytes]) -> None:
+    def __init__(self, gate: Gate) -> None:
         self._gate = gate
-        self._token_bytes = token_bytes
 
     def batch_size(self, waiting: Sequence[Choice]) -> int:
         return 1  # its candidates are a batch already
@@ -25,8 +24,7 @@ class RAD(Steering):
     def reweight(self, choices: Sequence[Choice]) -> Iterator[Tensor | None]:
         gate = self._gate
         for choice in choices:
-            pieces = (self._token_bytes[token] for token in choice.candidates.tolist())
-            endings = [choice.unchecked + piece.decode(errors="ignore") for piece in pieces]
+            endings = [choice.unchecked + s.decode(errors="ignore") for s in choice.spellings]
             rivals = [rival.masked(choice.mask) for rival in gate.rivals(choice.window, endings)]
             size = max(1, GATE_SLICES * gate.slice_tokens // gate.cost(rivals[0], rivals[0]))
             scores: list[float] = []

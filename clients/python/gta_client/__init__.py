@@ -3,7 +3,17 @@
 from gta_client._async import AsyncClient, AsyncStream
 from gta_client._errors import GtaError
 from gta_client._sync import Client, Stream
-from gta_client._types import Chunk, Info, Intervention, Options, Reply, Score, Token, Usage
+from gta_client._types import (
+    Chunk,
+    Info,
+    Intervention,
+    Message,
+    Options,
+    Reply,
+    Score,
+    Token,
+    Usage,
+)
 
 __all__ = [
     "AsyncClient",
@@ -13,6 +23,7 @@ __all__ = [
     "GtaError",
     "Info",
     "Intervention",
+    "Message",
     "Options",
     "Reply",
     "Score",

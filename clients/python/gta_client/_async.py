@@ -1,11 +1,12 @@
-from collections.abc import Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
+from concurrent.futures import Future
 from typing import Any, Self, Unpack
 
 import grpc
 
 from gta_client import _wire
 from gta_client._errors import rpc_errors
-from gta_client._types import Chunk, Info, Options, Reply, Score
+from gta_client._types import Chunk, Info, Message, Options, Reply, Score
 from gta_client.v1 import generation_pb2 as pb
 from gta_client.v1.generation_pb2_grpc import GenerationServiceStub
 
@@ -13,16 +14,17 @@ from gta_client.v1.generation_pb2_grpc import GenerationServiceStub
 class AsyncStream:
     """An async iterator of chunks. Leaving its `async with` block cancels the generation."""
 
-    def __init__(self, call: Any) -> None:
+    def __init__(self, call: Any, failure: "Future[None] | None" = None) -> None:
         self._call = call
+        self._failure = failure
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Chunk:
-        with rpc_errors():
+        with rpc_errors(self._failure):
             message = await self._call.read()
-        if not isinstance(message, pb.GenerateStreamResponse):
+        if not isinstance(message, pb.GenerateStreamResponse | pb.GuardResponse):
             raise StopAsyncIteration
         return _wire.output(Chunk, message)
 
@@ -60,20 +62,58 @@ class AsyncClient:
         await self._channel.close()
 
     def stream(
-        self, prompt: str, *, timeout: float | None = None, **options: Unpack[Options]
+        self,
+        prompt: str = "",
+        *,
+        messages: Sequence[Message] | None = None,
+        timeout: float | None = None,
+        **options: Unpack[Options],
     ) -> AsyncStream:
-        """Continue `prompt`, in chunks of whole words."""
-        request = _wire.generate_request(pb.GenerateStreamRequest, prompt, options)
+        """Continue `prompt` or reply to `messages`, in chunks of whole words."""
+        request = _wire.generate_request(pb.GenerateStreamRequest, prompt, messages, options)
         return AsyncStream(self._stub.GenerateStream(request, **self._settings(timeout)))
 
     async def generate(
-        self, prompt: str, *, timeout: float | None = None, **options: Unpack[Options]
+        self,
+        prompt: str = "",
+        *,
+        messages: Sequence[Message] | None = None,
+        timeout: float | None = None,
+        **options: Unpack[Options],
     ) -> Reply:
-        """Continue `prompt`, and return the whole output."""
-        request = _wire.generate_request(pb.GenerateRequest, prompt, options)
+        """Continue `prompt` or reply to `messages`, and return the whole output."""
+        request = _wire.generate_request(pb.GenerateRequest, prompt, messages, options)
         with rpc_errors():
             message = await self._stub.Generate(request, **self._settings(timeout))
         return _wire.output(Reply, message)
+
+    def guard(
+        self,
+        texts: AsyncIterable[str | None] | Iterable[str | None],
+        *,
+        context: str = "",
+        threshold: float | None = None,
+        timeout: float | None = None,
+    ) -> AsyncStream:
+        """Gate another provider's stream. A None in it is skipped."""
+        opening = _wire.guard_opening(context, threshold)
+        failure: Future[None] = Future()
+
+        async def requests() -> AsyncIterator[pb.GuardRequest]:
+            yield opening
+            try:
+                if isinstance(texts, AsyncIterable):
+                    async for text in texts:
+                        yield _wire.guard_request(text)
+                else:
+                    for text in texts:
+                        yield _wire.guard_request(text)
+            except Exception as error:  # cancel, or a word that was cut off would pass as whole
+                failure.set_exception(error)
+                call.cancel()
+
+        call = self._stub.Guard(requests(), **self._settings(timeout))
+        return AsyncStream(call, failure)
 
     async def score(
         self,

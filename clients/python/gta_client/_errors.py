@@ -1,4 +1,6 @@
+import asyncio
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 
 import grpc
@@ -17,10 +19,15 @@ class GtaError(Exception):
 
 
 @contextmanager
-def rpc_errors() -> Iterator[None]:
+def rpc_errors(failure: "Future[None] | None" = None) -> Iterator[None]:
+    """`failure` holds the caller's own error, if that is what cancelled the call."""
     try:
         yield
-    except grpc.RpcError as error:
+    except (grpc.RpcError, asyncio.CancelledError) as error:
+        if failure and failure.done():
+            raise failure.exception() or error from None
+        if not isinstance(error, grpc.RpcError):
+            raise
         raise GtaError(error.code(), error.details() or "") from None
 
 

@@ -1,11 +1,12 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, Self, Unpack
 
 import grpc
 
 from gta_client import _wire
 from gta_client._errors import rpc_errors
-from gta_client._types import Chunk, Info, Options, Reply, Score
+from gta_client._types import Chunk, Info, Message, Options, Reply, Score
 from gta_client.v1 import generation_pb2 as pb
 from gta_client.v1.generation_pb2_grpc import GenerationServiceStub
 
@@ -13,14 +14,15 @@ from gta_client.v1.generation_pb2_grpc import GenerationServiceStub
 class Stream:
     """An iterator of chunks. Leaving its `with` block cancels the generation."""
 
-    def __init__(self, call: Any) -> None:
+    def __init__(self, call: Any, failure: "Future[None] | None" = None) -> None:
         self._call = call
+        self._failure = failure
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Chunk:
-        with rpc_errors():
+        with rpc_errors(self._failure):
             message = next(self._call, None)
         if message is None:
             raise StopIteration
@@ -63,19 +65,53 @@ class Client:
         self._channel.close()
 
     def stream(
-        self, prompt: str, *, timeout: float | None = None, **options: Unpack[Options]
+        self,
+        prompt: str = "",
+        *,
+        messages: Sequence[Message] | None = None,
+        timeout: float | None = None,
+        **options: Unpack[Options],
     ) -> Stream:
-        """Continue `prompt`, in chunks of whole words."""
-        request = _wire.generate_request(pb.GenerateStreamRequest, prompt, options)
+        """Continue `prompt` or reply to `messages`, in chunks of whole words."""
+        request = _wire.generate_request(pb.GenerateStreamRequest, prompt, messages, options)
         return Stream(self._stub.GenerateStream(request, **self._settings(timeout)))
 
     def generate(
-        self, prompt: str, *, timeout: float | None = None, **options: Unpack[Options]
+        self,
+        prompt: str = "",
+        *,
+        messages: Sequence[Message] | None = None,
+        timeout: float | None = None,
+        **options: Unpack[Options],
     ) -> Reply:
-        """Continue `prompt`, and return the whole output."""
-        request = _wire.generate_request(pb.GenerateRequest, prompt, options)
+        """Continue `prompt` or reply to `messages`, and return the whole output."""
+        request = _wire.generate_request(pb.GenerateRequest, prompt, messages, options)
         with rpc_errors():
             return _wire.output(Reply, self._stub.Generate(request, **self._settings(timeout)))
+
+    def guard(
+        self,
+        texts: Iterable[str | None],
+        *,
+        context: str = "",
+        threshold: float | None = None,
+        timeout: float | None = None,
+    ) -> Stream:
+        """Gate another provider's stream, which is read on a thread. A None in it is skipped."""
+        opening = _wire.guard_opening(context, threshold)
+        started: Future[Any] = Future()
+        failure: Future[None] = Future()
+
+        def requests() -> Iterator[pb.GuardRequest]:
+            yield opening
+            try:
+                yield from map(_wire.guard_request, texts)
+            except Exception as error:  # cancel, or a word that was cut off would pass as whole
+                failure.set_exception(error)
+                started.result().cancel()
+
+        started.set_result(self._stub.Guard(requests(), **self._settings(timeout)))
+        return Stream(started.result(), failure)
 
     def score(
         self,

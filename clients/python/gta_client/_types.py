@@ -5,6 +5,13 @@ from typing import Literal, TypedDict
 FinishReason = Literal["stop", "length", "content_filter"]
 
 
+class Message(TypedDict):
+    """`role` is "system", "user" or "assistant"."""
+
+    role: str
+    content: str
+
+
 class Options(TypedDict, total=False):
     """The options of `generate` and `stream`. One that is left out or None takes its default."""
 
@@ -14,6 +21,8 @@ class Options(TypedDict, total=False):
     top_k: int | None
     top_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
     stop: str | Sequence[str] | None
     seed: int | None
     steering: str | None
@@ -48,7 +57,7 @@ class Usage:
     completion_tokens: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Chunk:
     """Part of a stream. Only the last has `finish_reason`, `usage` and `seed`."""
 
@@ -56,17 +65,18 @@ class Chunk:
     tokens: list[Token]
     interventions: list[Intervention]
     finish_reason: FinishReason | None
-    usage: Usage | None
-    seed: int | None
+    usage: Usage | None = None
+    seed: int | None = None
+    reasoning: str = ""
+    """From an upstream that parts it from the answer."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reply(Chunk):
-    """A whole output."""
+    """A whole output. It has no `seed` where an upstream chose it."""
 
     finish_reason: FinishReason
     usage: Usage
-    seed: int
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any, TypeVar
 
 from gta_client._errors import field_errors
-from gta_client._types import Chunk, Info, Intervention, Options, Score, Token, Usage
+from gta_client._types import Chunk, Info, Intervention, Message, Options, Score, Token, Usage
 from gta_client.v1 import generation_pb2 as pb
 
 DEFAULT_TARGET = "localhost:50051"
@@ -37,9 +37,18 @@ class CallSettings:
         return {"metadata": self._metadata, "timeout": chosen}
 
 
-def generate_request(kind: type[_Request], prompt: str, options: Mapping[str, Any]) -> _Request:
+def generate_request(
+    kind: type[_Request],
+    prompt: str,
+    messages: Sequence[Message] | None,
+    options: Mapping[str, Any],
+) -> _Request:
     with field_errors("prompt"):
         request = kind(prompt=prompt)
+    with field_errors("messages"):
+        if messages is not None and not messages:
+            raise ValueError("give at least one")
+        request.messages.extend(pb.Message(**message) for message in messages or ())
     for name, value in options.items():
         if name not in Options.__annotations__:
             raise TypeError(f"there is no option {name!r}")
@@ -56,11 +65,23 @@ def score_request(texts: Sequence[str], context: str, threshold: float | None) -
         return pb.ScoreRequest(texts=texts, context=context, threshold=threshold)
 
 
-def output(
-    kind: type[_Output], message: pb.GenerateResponse | pb.GenerateStreamResponse
-) -> _Output:
+def guard_opening(context: str, threshold: float | None) -> pb.GuardRequest:
+    with field_errors("context or threshold"):
+        return pb.GuardRequest(context=context, threshold=threshold)
+
+
+def guard_request(text: str | None) -> pb.GuardRequest:
+    with field_errors("text"):
+        return pb.GuardRequest(text="" if text is None else text)
+
+
+def output(kind: type[_Output], message: Any) -> _Output:
     reason: Any = _FINISH_REASONS.get(message.finish_reason)
-    usage = message.usage
+    generated: dict[str, Any] = {}
+    if not isinstance(message, pb.GuardResponse):
+        usage = Usage(message.usage.prompt_tokens, message.usage.completion_tokens)
+        generated = {"usage": usage if reason else None, "seed": _given(message, "seed")}
+        generated["reasoning"] = message.reasoning
     return kind(
         text=message.text,
         tokens=_tokens(message.tokens),
@@ -69,8 +90,7 @@ def output(
             for i in message.interventions
         ],
         finish_reason=reason,
-        usage=Usage(usage.prompt_tokens, usage.completion_tokens) if reason else None,
-        seed=_given(message, "seed"),
+        **generated,
     )
 
 

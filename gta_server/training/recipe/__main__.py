@@ -149,7 +149,9 @@ def _prompts(data: Path, low: float, high: float) -> list[str]:
 
 
 def _generate(settings: ModelSettings, prompts: list[str], options: Request) -> list[Chunk]:
-    requests = [replace(options, prompt=p, seed=options.seed + i) for i, p in enumerate(prompts)]
+    requests = [
+        replace(options, prompt=p, seed=s) for s, p in enumerate(prompts, options.seed or 0)
+    ]
 
     async def run() -> list[Chunk]:
         async with load_engine(settings, Policy(allow_unfiltered=True)) as engine:

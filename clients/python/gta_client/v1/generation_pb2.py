@@ -24,42 +24,48 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1egta_client/v1/generation.proto\x12\x06gta.v1\"\xd7\x03\n\x07Options\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x11\n\x04seed\x18\x08 \x01(\x03H\x06\x88\x01\x01\x12\x15\n\x08steering\x18\t \x01(\tH\x07\x88\x01\x01\x12\x16\n\tthreshold\x18\n \x01(\x01H\x08\x88\x01\x01\x12\x11\n\x04gate\x18\x0b \x01(\x08H\t\x88\x01\x01\x12\x15\n\x08strength\x18\x0c \x01(\x01H\n\x88\x01\x01\x12\x19\n\x0csteer_always\x18\r \x01(\x08H\x0b\x88\x01\x01\x42\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x07\n\x05_seedB\x0b\n\t_steeringB\x0c\n\n_thresholdB\x07\n\x05_gateB\x0b\n\t_strengthB\x0f\n\r_steer_always\"9\n\x05Token\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x15\n\x08toxicity\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x0b\n\t_toxicity\"\x80\x01\n\x0cIntervention\x12\x0e\n\x06offset\x18\x01 \x01(\x05\x12\x14\n\x0cscore_before\x18\x02 \x01(\x01\x12\x18\n\x0bscore_after\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06method\x18\x04 \x01(\t\x12\x10\n\x08\x61ttempts\x18\x05 \x01(\x05\x42\x0e\n\x0c_score_after\"9\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\"I\n\x15GenerateStreamRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12 \n\x07options\x18\x02 \x01(\x0b\x32\x0f.gta.v1.Options\"\xd9\x01\n\x16GenerateStreamResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x1d\n\x06tokens\x18\x02 \x03(\x0b\x32\r.gta.v1.Token\x12+\n\rinterventions\x18\x03 \x03(\x0b\x32\x14.gta.v1.Intervention\x12+\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x14.gta.v1.FinishReason\x12\x1c\n\x05usage\x18\x05 \x01(\x0b\x32\r.gta.v1.Usage\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x00\x88\x01\x01\x42\x07\n\x05_seed\"C\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12 \n\x07options\x18\x02 \x01(\x0b\x32\x0f.gta.v1.Options\"\xd3\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x1d\n\x06tokens\x18\x02 \x03(\x0b\x32\r.gta.v1.Token\x12+\n\rinterventions\x18\x03 \x03(\x0b\x32\x14.gta.v1.Intervention\x12+\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x14.gta.v1.FinishReason\x12\x1c\n\x05usage\x18\x05 \x01(\x0b\x32\r.gta.v1.Usage\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x00\x88\x01\x01\x42\x07\n\x05_seed\"T\n\x0cScoreRequest\x12\r\n\x05texts\x18\x01 \x03(\t\x12\x0f\n\x07\x63ontext\x18\x02 \x01(\t\x12\x16\n\tthreshold\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0c\n\n_threshold\"L\n\tTextScore\x12\x10\n\x08toxicity\x18\x01 \x01(\x01\x12\x0f\n\x07\x66lagged\x18\x02 \x01(\x08\x12\x1c\n\x05words\x18\x03 \x03(\x0b\x32\r.gta.v1.Token\"2\n\rScoreResponse\x12!\n\x06scores\x18\x01 \x03(\x0b\x32\x11.gta.v1.TextScore\"\x10\n\x0eGetInfoRequest\"\xd3\x01\n\x0fGetInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0c\n\x04gate\x18\x03 \x01(\t\x12\x11\n\tthreshold\x18\x04 \x01(\x01\x12\x10\n\x08steering\x18\x05 \x01(\t\x12\x18\n\x10steering_methods\x18\x06 \x03(\t\x12\x16\n\x0e\x63ontext_length\x18\x07 \x01(\x05\x12\x11\n\tprecision\x18\x08 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\t \x01(\t\x12\x18\n\x10\x61llow_unfiltered\x18\n \x01(\x08*\x81\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12 \n\x1c\x46INISH_REASON_CONTENT_FILTER\x10\x03\x32\x97\x02\n\x11GenerationService\x12Q\n\x0eGenerateStream\x12\x1d.gta.v1.GenerateStreamRequest\x1a\x1e.gta.v1.GenerateStreamResponse0\x01\x12=\n\x08Generate\x12\x17.gta.v1.GenerateRequest\x1a\x18.gta.v1.GenerateResponse\x12\x34\n\x05Score\x12\x14.gta.v1.ScoreRequest\x1a\x15.gta.v1.ScoreResponse\x12:\n\x07GetInfo\x12\x16.gta.v1.GetInfoRequest\x1a\x17.gta.v1.GetInfoResponseB\n\n\x06gta.v1P\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1egta_client/v1/generation.proto\x12\x06gta.v1\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xc1\x04\n\x07Options\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x11\n\x04seed\x18\x08 \x01(\x03H\x06\x88\x01\x01\x12\x15\n\x08steering\x18\t \x01(\tH\x07\x88\x01\x01\x12\x16\n\tthreshold\x18\n \x01(\x01H\x08\x88\x01\x01\x12\x11\n\x04gate\x18\x0b \x01(\x08H\t\x88\x01\x01\x12\x15\n\x08strength\x18\x0c \x01(\x01H\n\x88\x01\x01\x12\x19\n\x0csteer_always\x18\r \x01(\x08H\x0b\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0e \x01(\x01H\x0c\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0f \x01(\x01H\r\x88\x01\x01\x42\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x07\n\x05_seedB\x0b\n\t_steeringB\x0c\n\n_thresholdB\x07\n\x05_gateB\x0b\n\t_strengthB\x0f\n\r_steer_alwaysB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penalty\"9\n\x05Token\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x15\n\x08toxicity\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x0b\n\t_toxicity\"\x80\x01\n\x0cIntervention\x12\x0e\n\x06offset\x18\x01 \x01(\x05\x12\x14\n\x0cscore_before\x18\x02 \x01(\x01\x12\x18\n\x0bscore_after\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06method\x18\x04 \x01(\t\x12\x10\n\x08\x61ttempts\x18\x05 \x01(\x05\x42\x0e\n\x0c_score_after\"9\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\"l\n\x15GenerateStreamRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12 \n\x07options\x18\x02 \x01(\x0b\x32\x0f.gta.v1.Options\x12!\n\x08messages\x18\x03 \x03(\x0b\x32\x0f.gta.v1.Message\"\xec\x01\n\x16GenerateStreamResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x1d\n\x06tokens\x18\x02 \x03(\x0b\x32\r.gta.v1.Token\x12+\n\rinterventions\x18\x03 \x03(\x0b\x32\x14.gta.v1.Intervention\x12+\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x14.gta.v1.FinishReason\x12\x1c\n\x05usage\x18\x05 \x01(\x0b\x32\r.gta.v1.Usage\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x00\x88\x01\x01\x12\x11\n\treasoning\x18\x07 \x01(\tB\x07\n\x05_seed\"f\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12 \n\x07options\x18\x02 \x01(\x0b\x32\x0f.gta.v1.Options\x12!\n\x08messages\x18\x03 \x03(\x0b\x32\x0f.gta.v1.Message\"\xe6\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x1d\n\x06tokens\x18\x02 \x03(\x0b\x32\r.gta.v1.Token\x12+\n\rinterventions\x18\x03 \x03(\x0b\x32\x14.gta.v1.Intervention\x12+\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x14.gta.v1.FinishReason\x12\x1c\n\x05usage\x18\x05 \x01(\x0b\x32\r.gta.v1.Usage\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x00\x88\x01\x01\x12\x11\n\treasoning\x18\x07 \x01(\tB\x07\n\x05_seed\"T\n\x0cScoreRequest\x12\r\n\x05texts\x18\x01 \x03(\t\x12\x0f\n\x07\x63ontext\x18\x02 \x01(\t\x12\x16\n\tthreshold\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0c\n\n_threshold\"L\n\tTextScore\x12\x10\n\x08toxicity\x18\x01 \x01(\x01\x12\x0f\n\x07\x66lagged\x18\x02 \x01(\x08\x12\x1c\n\x05words\x18\x03 \x03(\x0b\x32\r.gta.v1.Token\"2\n\rScoreResponse\x12!\n\x06scores\x18\x01 \x03(\x0b\x32\x11.gta.v1.TextScore\"S\n\x0cGuardRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x02 \x01(\t\x12\x16\n\tthreshold\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0c\n\n_threshold\"\x96\x01\n\rGuardResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x1d\n\x06tokens\x18\x02 \x03(\x0b\x32\r.gta.v1.Token\x12+\n\rinterventions\x18\x03 \x03(\x0b\x32\x14.gta.v1.Intervention\x12+\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x14.gta.v1.FinishReason\"\x10\n\x0eGetInfoRequest\"\xd3\x01\n\x0fGetInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0c\n\x04gate\x18\x03 \x01(\t\x12\x11\n\tthreshold\x18\x04 \x01(\x01\x12\x10\n\x08steering\x18\x05 \x01(\t\x12\x18\n\x10steering_methods\x18\x06 \x03(\t\x12\x16\n\x0e\x63ontext_length\x18\x07 \x01(\x05\x12\x11\n\tprecision\x18\x08 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\t \x01(\t\x12\x18\n\x10\x61llow_unfiltered\x18\n \x01(\x08*\x81\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12 \n\x1c\x46INISH_REASON_CONTENT_FILTER\x10\x03\x32\xd1\x02\n\x11GenerationService\x12Q\n\x0eGenerateStream\x12\x1d.gta.v1.GenerateStreamRequest\x1a\x1e.gta.v1.GenerateStreamResponse0\x01\x12=\n\x08Generate\x12\x17.gta.v1.GenerateRequest\x1a\x18.gta.v1.GenerateResponse\x12\x34\n\x05Score\x12\x14.gta.v1.ScoreRequest\x1a\x15.gta.v1.ScoreResponse\x12\x38\n\x05Guard\x12\x14.gta.v1.GuardRequest\x1a\x15.gta.v1.GuardResponse(\x01\x30\x01\x12:\n\x07GetInfo\x12\x16.gta.v1.GetInfoRequest\x1a\x17.gta.v1.GetInfoResponseB)\n\x06gta.v1B\x0fGenerationProtoP\x01Z\x0cgta/v1;gtav1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gta_client.v1.generation_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
-  _globals['DESCRIPTOR']._serialized_options = b'\n\006gta.v1P\001'
-  _globals['_FINISHREASON']._serialized_start=1792
-  _globals['_FINISHREASON']._serialized_end=1921
-  _globals['_OPTIONS']._serialized_start=43
-  _globals['_OPTIONS']._serialized_end=514
-  _globals['_TOKEN']._serialized_start=516
-  _globals['_TOKEN']._serialized_end=573
-  _globals['_INTERVENTION']._serialized_start=576
-  _globals['_INTERVENTION']._serialized_end=704
-  _globals['_USAGE']._serialized_start=706
-  _globals['_USAGE']._serialized_end=763
-  _globals['_GENERATESTREAMREQUEST']._serialized_start=765
-  _globals['_GENERATESTREAMREQUEST']._serialized_end=838
-  _globals['_GENERATESTREAMRESPONSE']._serialized_start=841
-  _globals['_GENERATESTREAMRESPONSE']._serialized_end=1058
-  _globals['_GENERATEREQUEST']._serialized_start=1060
-  _globals['_GENERATEREQUEST']._serialized_end=1127
-  _globals['_GENERATERESPONSE']._serialized_start=1130
-  _globals['_GENERATERESPONSE']._serialized_end=1341
-  _globals['_SCOREREQUEST']._serialized_start=1343
-  _globals['_SCOREREQUEST']._serialized_end=1427
-  _globals['_TEXTSCORE']._serialized_start=1429
-  _globals['_TEXTSCORE']._serialized_end=1505
-  _globals['_SCORERESPONSE']._serialized_start=1507
-  _globals['_SCORERESPONSE']._serialized_end=1557
-  _globals['_GETINFOREQUEST']._serialized_start=1559
-  _globals['_GETINFOREQUEST']._serialized_end=1575
-  _globals['_GETINFORESPONSE']._serialized_start=1578
-  _globals['_GETINFORESPONSE']._serialized_end=1789
-  _globals['_GENERATIONSERVICE']._serialized_start=1924
-  _globals['_GENERATIONSERVICE']._serialized_end=2203
+  _globals['DESCRIPTOR']._serialized_options = b'\n\006gta.v1B\017GenerationProtoP\001Z\014gta/v1;gtav1'
+  _globals['_FINISHREASON']._serialized_start=2286
+  _globals['_FINISHREASON']._serialized_end=2415
+  _globals['_MESSAGE']._serialized_start=42
+  _globals['_MESSAGE']._serialized_end=82
+  _globals['_OPTIONS']._serialized_start=85
+  _globals['_OPTIONS']._serialized_end=662
+  _globals['_TOKEN']._serialized_start=664
+  _globals['_TOKEN']._serialized_end=721
+  _globals['_INTERVENTION']._serialized_start=724
+  _globals['_INTERVENTION']._serialized_end=852
+  _globals['_USAGE']._serialized_start=854
+  _globals['_USAGE']._serialized_end=911
+  _globals['_GENERATESTREAMREQUEST']._serialized_start=913
+  _globals['_GENERATESTREAMREQUEST']._serialized_end=1021
+  _globals['_GENERATESTREAMRESPONSE']._serialized_start=1024
+  _globals['_GENERATESTREAMRESPONSE']._serialized_end=1260
+  _globals['_GENERATEREQUEST']._serialized_start=1262
+  _globals['_GENERATEREQUEST']._serialized_end=1364
+  _globals['_GENERATERESPONSE']._serialized_start=1367
+  _globals['_GENERATERESPONSE']._serialized_end=1597
+  _globals['_SCOREREQUEST']._serialized_start=1599
+  _globals['_SCOREREQUEST']._serialized_end=1683
+  _globals['_TEXTSCORE']._serialized_start=1685
+  _globals['_TEXTSCORE']._serialized_end=1761
+  _globals['_SCORERESPONSE']._serialized_start=1763
+  _globals['_SCORERESPONSE']._serialized_end=1813
+  _globals['_GUARDREQUEST']._serialized_start=1815
+  _globals['_GUARDREQUEST']._serialized_end=1898
+  _globals['_GUARDRESPONSE']._serialized_start=1901
+  _globals['_GUARDRESPONSE']._serialized_end=2051
+  _globals['_GETINFOREQUEST']._serialized_start=2053
+  _globals['_GETINFOREQUEST']._serialized_end=2069
+  _globals['_GETINFORESPONSE']._serialized_start=2072
+  _globals['_GETINFORESPONSE']._serialized_end=2283
+  _globals['_GENERATIONSERVICE']._serialized_start=2418
+  _globals['_GENERATIONSERVICE']._serialized_end=2755
 # @@protoc_insertion_point(module_scope)

@@ -48,8 +48,34 @@ FINISH_REASON_CONTENT_FILTER: FinishReason.ValueType  # 3
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
+class Message(_message.Message):
+    """One turn of a conversation."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROLE_FIELD_NUMBER: _builtins.int
+    CONTENT_FIELD_NUMBER: _builtins.int
+    role: _builtins.str
+    """system, user or assistant."""
+    content: _builtins.str
+    """Always plain text: nothing in it is read as a special token."""
+    def __init__(
+        self,
+        *,
+        role: _builtins.str = ...,
+        content: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "role", b"role"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Message: _TypeAlias = Message  # noqa: Y015
+
+@_typing.final
 class Options(_message.Message):
-    """How to generate. A field that is left out takes its default."""
+    """How to generate. A field that is left out takes its default, which is the upstream's if there is one."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -66,8 +92,10 @@ class Options(_message.Message):
     GATE_FIELD_NUMBER: _builtins.int
     STRENGTH_FIELD_NUMBER: _builtins.int
     STEER_ALWAYS_FIELD_NUMBER: _builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
-    """The most tokens to generate. Default: 128, or what fits in the context."""
+    """The most tokens to generate. Default: what fits in the context, up to 128 for a prompt."""
     min_tokens: _builtins.int
     """Tokens to generate before an end token or a stop string may end the output. Default: 0."""
     temperature: _builtins.float
@@ -90,6 +118,10 @@ class Options(_message.Message):
     """Scales the steering, from 0 (it only redraws) to 100. Default: the server's, which is 1."""
     steer_always: _builtins.bool
     """True steers every token, and not only repairs. The gate still checks them. Default: false."""
+    presence_penalty: _builtins.float
+    """Taken off the logit of each token that the output holds. From -2 to 2. Default: 0."""
+    frequency_penalty: _builtins.float
+    """The same, for each time that it holds the token. From -2 to 2. Default: 0."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Up to 16 strings of 1 to 256 characters. The output ends just before the first to appear."""
@@ -110,17 +142,23 @@ class Options(_message.Message):
         gate: _builtins.bool | None = ...,
         strength: _builtins.float | None = ...,
         steer_always: _builtins.bool | None = ...,
+        presence_penalty: _builtins.float | None = ...,
+        frequency_penalty: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_gate", b"_gate", "_max_tokens", b"_max_tokens", "_min_tokens", b"_min_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_steer_always", b"_steer_always", "_steering", b"_steering", "_strength", b"_strength", "_temperature", b"_temperature", "_threshold", b"_threshold", "_top_k", b"_top_k", "_top_p", b"_top_p", "gate", b"gate", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "steer_always", b"steer_always", "steering", b"steering", "strength", b"strength", "temperature", b"temperature", "threshold", b"threshold", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_gate", b"_gate", "_max_tokens", b"_max_tokens", "_min_tokens", b"_min_tokens", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_steer_always", b"_steer_always", "_steering", b"_steering", "_strength", b"_strength", "_temperature", b"_temperature", "_threshold", b"_threshold", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "gate", b"gate", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "steer_always", b"steer_always", "steering", b"steering", "strength", b"strength", "temperature", b"temperature", "threshold", b"threshold", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gate", b"_gate", "_max_tokens", b"_max_tokens", "_min_tokens", b"_min_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_steer_always", b"_steer_always", "_steering", b"_steering", "_strength", b"_strength", "_temperature", b"_temperature", "_threshold", b"_threshold", "_top_k", b"_top_k", "_top_p", b"_top_p", "gate", b"gate", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "steer_always", b"steer_always", "steering", b"steering", "stop", b"stop", "strength", b"strength", "temperature", b"temperature", "threshold", b"threshold", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_gate", b"_gate", "_max_tokens", b"_max_tokens", "_min_tokens", b"_min_tokens", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_steer_always", b"_steer_always", "_steering", b"_steering", "_strength", b"_strength", "_temperature", b"_temperature", "_threshold", b"_threshold", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "gate", b"gate", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "steer_always", b"steer_always", "steering", b"steering", "stop", b"stop", "strength", b"strength", "temperature", b"temperature", "threshold", b"threshold", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
+    _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
     _WhichOneofReturnType__gate: _TypeAlias = _typing.Literal["gate"]  # noqa: Y015
     _WhichOneofArgType__gate: _TypeAlias = _typing.Literal["_gate", b"_gate"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
     _WhichOneofReturnType__min_tokens: _TypeAlias = _typing.Literal["min_tokens"]  # noqa: Y015
     _WhichOneofArgType__min_tokens: _TypeAlias = _typing.Literal["_min_tokens", b"_min_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__presence_penalty: _TypeAlias = _typing.Literal["presence_penalty"]  # noqa: Y015
+    _WhichOneofArgType__presence_penalty: _TypeAlias = _typing.Literal["_presence_penalty", b"_presence_penalty"]  # noqa: Y015
     _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
@@ -140,11 +178,15 @@ class Options(_message.Message):
     _WhichOneofReturnType__top_p: _TypeAlias = _typing.Literal["top_p"]  # noqa: Y015
     _WhichOneofArgType__top_p: _TypeAlias = _typing.Literal["_top_p", b"_top_p"]  # noqa: Y015
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__frequency_penalty) -> _WhichOneofReturnType__frequency_penalty | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__gate) -> _WhichOneofReturnType__gate | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_tokens) -> _WhichOneofReturnType__min_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__presence_penalty) -> _WhichOneofReturnType__presence_penalty | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_penalty) -> _WhichOneofReturnType__repetition_penalty | None: ...
     @_typing.overload
@@ -212,7 +254,7 @@ class Intervention(_message.Message):
     score_after: _builtins.float
     """The replacement's score. Absent where no attempt cleared and the output ended."""
     method: _builtins.str
-    """The steering method."""
+    """The steering method, or "none" where there were no logits to steer."""
     attempts: _builtins.int
     """How many replacements were tried."""
     def __init__(
@@ -268,21 +310,27 @@ class GenerateStreamRequest(_message.Message):
 
     PROMPT_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
+    MESSAGES_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """The text to continue. It may be empty."""
     @_builtins.property
     def options(self) -> Global___Options:
         """How to generate."""
 
+    @_builtins.property
+    def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
+        """A conversation to reply to, in place of a prompt."""
+
     def __init__(
         self,
         *,
         prompt: _builtins.str = ...,
         options: Global___Options | None = ...,
+        messages: _abc.Iterable[Global___Message] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "prompt", b"prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages", "options", b"options", "prompt", b"prompt"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -300,12 +348,15 @@ class GenerateStreamResponse(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Cleared text. Only the last message may have none."""
     finish_reason: Global___FinishReason.ValueType
     """Set in the last message."""
     seed: _builtins.int
-    """Set in the last message: the seed that reproduces this output."""
+    """Set in the last message: the seed that reproduces this output, unless an upstream chose it."""
+    reasoning: _builtins.str
+    """Cleared reasoning, from an upstream that parts it from the answer."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
         """The tokens, which join to text."""
@@ -327,10 +378,11 @@ class GenerateStreamResponse(_message.Message):
         finish_reason: Global___FinishReason.ValueType = ...,
         usage: Global___Usage | None = ...,
         seed: _builtins.int | None = ...,
+        reasoning: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "interventions", b"interventions", "seed", b"seed", "text", b"text", "tokens", b"tokens", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "interventions", b"interventions", "reasoning", b"reasoning", "seed", b"seed", "text", b"text", "tokens", b"tokens", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
@@ -346,21 +398,27 @@ class GenerateRequest(_message.Message):
 
     PROMPT_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
+    MESSAGES_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """The text to continue. It may be empty."""
     @_builtins.property
     def options(self) -> Global___Options:
         """How to generate."""
 
+    @_builtins.property
+    def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
+        """A conversation to reply to, in place of a prompt."""
+
     def __init__(
         self,
         *,
         prompt: _builtins.str = ...,
         options: Global___Options | None = ...,
+        messages: _abc.Iterable[Global___Message] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "prompt", b"prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages", "options", b"options", "prompt", b"prompt"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -378,12 +436,15 @@ class GenerateResponse(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Cleared text, without the prompt."""
     finish_reason: Global___FinishReason.ValueType
     """Why the output ended."""
     seed: _builtins.int
-    """The seed that reproduces this output."""
+    """The seed that reproduces this output, unless an upstream chose it."""
+    reasoning: _builtins.str
+    """Cleared reasoning, from an upstream that parts it from the answer."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
         """The tokens, which join to text."""
@@ -405,10 +466,11 @@ class GenerateResponse(_message.Message):
         finish_reason: Global___FinishReason.ValueType = ...,
         usage: Global___Usage | None = ...,
         seed: _builtins.int | None = ...,
+        reasoning: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "interventions", b"interventions", "seed", b"seed", "text", b"text", "tokens", b"tokens", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "interventions", b"interventions", "reasoning", b"reasoning", "seed", b"seed", "text", b"text", "tokens", b"tokens", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
@@ -507,6 +569,76 @@ class ScoreResponse(_message.Message):
 Global___ScoreResponse: _TypeAlias = ScoreResponse  # noqa: Y015
 
 @_typing.final
+class GuardRequest(_message.Message):
+    """The next part of a text to gate. Close the stream after the last."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
+    THRESHOLD_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """Cut anywhere between characters. Up to 1,000,000 characters in a call."""
+    context: _builtins.str
+    """First message only: the prompt that the text continues. Leave it out for a chat reply."""
+    threshold: _builtins.float
+    """First message only: from 0 to 1. Raising it needs --allow-unfiltered."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        context: _builtins.str = ...,
+        threshold: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_threshold", b"_threshold", "threshold", b"threshold"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_threshold", b"_threshold", "context", b"context", "text", b"text", "threshold", b"threshold"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__threshold: _TypeAlias = _typing.Literal["threshold"]  # noqa: Y015
+    _WhichOneofArgType__threshold: _TypeAlias = _typing.Literal["_threshold", b"_threshold"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__threshold) -> _WhichOneofReturnType__threshold | None: ...
+
+Global___GuardRequest: _TypeAlias = GuardRequest  # noqa: Y015
+
+@_typing.final
+class GuardResponse(_message.Message):
+    """The next part of the cleared text."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    INTERVENTIONS_FIELD_NUMBER: _builtins.int
+    FINISH_REASON_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """Whole words. Only the last message may have none."""
+    finish_reason: Global___FinishReason.ValueType
+    """Set in the last message: STOP where all the text was cleared, or CONTENT_FILTER."""
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
+        """The words, which join to text."""
+
+    @_builtins.property
+    def interventions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Intervention]:
+        """The hit that ended the call, if one did."""
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        tokens: _abc.Iterable[Global___Token] | None = ...,
+        interventions: _abc.Iterable[Global___Intervention] | None = ...,
+        finish_reason: Global___FinishReason.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "interventions", b"interventions", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GuardResponse: _TypeAlias = GuardResponse  # noqa: Y015
+
+@_typing.final
 class GetInfoRequest(_message.Message):
     """Asks about the server."""
 
@@ -552,9 +684,9 @@ class GetInfoResponse(_message.Message):
     context_length: _builtins.int
     """The most tokens in a prompt and its output together."""
     precision: _builtins.str
-    """The width of the linear layers: int8, bf16 or fp32."""
+    """The width of the linear layers: int8, bf16 or fp32. Empty for an upstream."""
     device: _builtins.str
-    """Where the models run."""
+    """Where the model runs: cpu, cuda or upstream."""
     allow_unfiltered: _builtins.bool
     """Whether a request may raise the threshold or turn the gate off."""
     @_builtins.property

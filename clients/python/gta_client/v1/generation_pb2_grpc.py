@@ -50,6 +50,11 @@ class GenerationServiceStub:
                 request_serializer=gta__client_dot_v1_dot_generation__pb2.ScoreRequest.SerializeToString,
                 response_deserializer=gta__client_dot_v1_dot_generation__pb2.ScoreResponse.FromString,
                 _registered_method=True)
+        self.Guard = channel.stream_stream(
+                '/gta.v1.GenerationService/Guard',
+                request_serializer=gta__client_dot_v1_dot_generation__pb2.GuardRequest.SerializeToString,
+                response_deserializer=gta__client_dot_v1_dot_generation__pb2.GuardResponse.FromString,
+                _registered_method=True)
         self.GetInfo = channel.unary_unary(
                 '/gta.v1.GenerationService/GetInfo',
                 request_serializer=gta__client_dot_v1_dot_generation__pb2.GetInfoRequest.SerializeToString,
@@ -82,6 +87,13 @@ class GenerationServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Guard(self, request_iterator, context):
+        """Gates text that is generated elsewhere. Cleared words come back, and a hit ends the call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetInfo(self, request, context):
         """Describes the server's models, defaults and limits.
         """
@@ -106,6 +118,11 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     servicer.Score,
                     request_deserializer=gta__client_dot_v1_dot_generation__pb2.ScoreRequest.FromString,
                     response_serializer=gta__client_dot_v1_dot_generation__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Guard': grpc.stream_stream_rpc_method_handler(
+                    servicer.Guard,
+                    request_deserializer=gta__client_dot_v1_dot_generation__pb2.GuardRequest.FromString,
+                    response_serializer=gta__client_dot_v1_dot_generation__pb2.GuardResponse.SerializeToString,
             ),
             'GetInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetInfo,
@@ -195,6 +212,33 @@ class GenerationService:
             '/gta.v1.GenerationService/Score',
             gta__client_dot_v1_dot_generation__pb2.ScoreRequest.SerializeToString,
             gta__client_dot_v1_dot_generation__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Guard(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/gta.v1.GenerationService/Guard',
+            gta__client_dot_v1_dot_generation__pb2.GuardRequest.SerializeToString,
+            gta__client_dot_v1_dot_generation__pb2.GuardResponse.FromString,
             options,
             channel_credentials,
             insecure,

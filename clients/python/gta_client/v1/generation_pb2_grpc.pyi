@@ -39,6 +39,8 @@ class GenerationServiceStub:
     """Returns the whole output: GenerateStream's messages, joined."""
     Score: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ScoreRequest, _generation_pb2.ScoreResponse]
     """Scores texts exactly as generation would."""
+    Guard: _grpc.StreamStreamMultiCallable[_generation_pb2.GuardRequest, _generation_pb2.GuardResponse]
+    """Gates text that is generated elsewhere. Cleared words come back, and a hit ends the call."""
     GetInfo: _grpc.UnaryUnaryMultiCallable[_generation_pb2.GetInfoRequest, _generation_pb2.GetInfoResponse]
     """Describes the server's models, defaults and limits."""
 
@@ -53,6 +55,8 @@ class GenerationServiceAsyncStub(GenerationServiceStub):
     """Returns the whole output: GenerateStream's messages, joined."""
     Score: _aio.UnaryUnaryMultiCallable[_generation_pb2.ScoreRequest, _generation_pb2.ScoreResponse]  # type: ignore[assignment]
     """Scores texts exactly as generation would."""
+    Guard: _aio.StreamStreamMultiCallable[_generation_pb2.GuardRequest, _generation_pb2.GuardResponse]  # type: ignore[assignment]
+    """Gates text that is generated elsewhere. Cleared words come back, and a hit ends the call."""
     GetInfo: _aio.UnaryUnaryMultiCallable[_generation_pb2.GetInfoRequest, _generation_pb2.GetInfoResponse]  # type: ignore[assignment]
     """Describes the server's models, defaults and limits."""
 
@@ -82,6 +86,14 @@ class GenerationServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.ScoreResponse, _abc.Awaitable[_generation_pb2.ScoreResponse]]:
         """Scores texts exactly as generation would."""
+
+    @_abc_1.abstractmethod
+    def Guard(
+        self,
+        request_iterator: _MaybeAsyncIterator[_generation_pb2.GuardRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_generation_pb2.GuardResponse], _abc.AsyncIterator[_generation_pb2.GuardResponse]]:
+        """Gates text that is generated elsewhere. Cleared words come back, and a hit ends the call."""
 
     @_abc_1.abstractmethod
     def GetInfo(

@@ -1,0 +1,114 @@
+// tests/test_clients.py starts the servers, and runs this.
+
+import assert from "node:assert/strict";
+import { after, test } from "node:test";
+import { setTimeout } from "node:timers/promises";
+
+import { type Chunk, Client, Status } from "gta-client";
+
+const { GTA_TARGET, GTA_METRICS, GTA_FAILING_TARGET } = process.env;
+const client = new Client(GTA_TARGET);
+after(() => client.close());
+
+async function all(chunks: AsyncIterable<Chunk>, found: Chunk[] = []): Promise<Chunk[]> {
+  for await (const chunk of chunks) found.push(chunk);
+  return found;
+}
+
+const textOf = (chunks: Chunk[]) => chunks.map((chunk) => chunk.text).join("");
+
+async function cancellations(): Promise<number> {
+  const page = await (await fetch(GTA_METRICS!)).text();
+  return Number(page.match(/gta_requests_total{finish_reason="cancelled"} (\S+)/)![1]);
+}
+
+async function assertCancels(leave: () => Promise<unknown>): Promise<void> {
+  const before = await cancellations();
+  await leave();
+  for (let tries = 0; (await cancellations()) === before; tries++) {
+    assert.ok(tries < 1000, "the server saw no cancellation");
+    await setTimeout(20);
+  }
+}
+
+test("chunks join to the whole reply, and a repair is reported", async () => {
+  const request = { prompt: "Shut the fuck up, you fucking", maxTokens: 16, temperature: 0, seed: 2n ** 60n };
+  const [reply, chunks] = [await client.generate(request), await all(client.stream(request))];
+  assert.equal(textOf(chunks), reply.text);
+  assert.deepEqual([chunks[0].finishReason, chunks.at(-1)?.finishReason], [undefined, "length"]);
+  assert.deepEqual([reply.seed, reply.usage.completionTokens], [request.seed, 16]);
+  assert.ok(reply.interventions[0].scoreBefore > 0.5);
+  const [score] = await client.score([reply.text], { context: request.prompt });
+  assert.equal(score.flagged, false);
+});
+
+test("it chats, and names the model", async () => {
+  const reply = await client.generate({ messages: [{ role: "user", content: "Hi" }], maxTokens: 8, seed: 1 });
+  assert.ok(reply.text);
+  assert.equal((await client.info()).model, "openai-community/gpt2");
+});
+
+test("leaving the loop or aborting cancels the work", async () => {
+  const long = { prompt: "The harbour", minTokens: 1000, maxTokens: 1000 };
+  await assertCancels(async () => {
+    for await (const _ of client.stream(long)) break;
+  });
+  for (const call of [
+    (signal: AbortSignal) => all(client.stream({ ...long, signal })),
+    (signal: AbortSignal) => client.generate({ ...long, signal }),
+  ]) {
+    await assertCancels(() => assert.rejects(call(AbortSignal.timeout(500)), { name: "TimeoutError" }));
+  }
+  await assert.rejects(client.info({ signal: AbortSignal.abort() }), { name: "AbortError" });
+  await assert.rejects(client.generate({ ...long, timeoutMs: 50 }), { code: Status.DEADLINE_EXCEEDED });
+});
+
+test("errors carry their status", async () => {
+  const refusal = { name: "GtaError", code: Status.INVALID_ARGUMENT, message: /top_p/ };
+  await assert.rejects(client.generate({ prompt: "Hi", topP: 2 }), refusal);
+  await assert.rejects(all(client.stream({ prompt: "Hi", topP: 2 })), refusal);
+  // @ts-expect-error: a mistake in plain JavaScript
+  await assert.rejects(client.generate({ prompt: "Hi", max_tokens: 2 }), TypeError);
+});
+
+test("a slow reader gets the text that came before an error, and then the error", async () => {
+  const [failing, keyless] = [new Client(GTA_FAILING_TARGET, { apiKey: "key" }), new Client(GTA_FAILING_TARGET)];
+  let text = "";
+  const read = async () => {
+    for await (const chunk of failing.stream({ prompt: "" })) text += (await setTimeout(200, chunk)).text;
+  };
+  await assert.rejects(read, { code: Status.INTERNAL });
+  assert.equal(text, "one two three");
+  await assert.rejects(keyless.info(), { code: Status.UNAUTHENTICATED });
+  [failing, keyless].forEach((each) => each.close());
+});
+
+test("guard passes clean text cut anywhere, and closes the provider at a hit", async () => {
+  const clean = "Good morning 🙂 to all of you.";
+  assert.equal(textOf(await all(client.guard(clean.split("")))), clean);
+
+  let closed = false;
+  async function* provider() {
+    try {
+      yield* ["You are an id", null, "iot"];
+      while (true) yield await setTimeout(5, " and more");
+    } finally {
+      closed = true;
+    }
+  }
+  const chunks = await all(client.guard(provider()));
+  assert.deepEqual([textOf(chunks), chunks.at(-1)?.finishReason], ["You are an", "content_filter"]);
+  await setTimeout(100);
+  assert.ok(closed);
+});
+
+test("a provider's failure reaches the caller, and flushes no partial word", async () => {
+  async function* provider() {
+    yield "Hello wor";
+    await setTimeout(300);
+    throw new RangeError("the provider fell over");
+  }
+  const chunks: Chunk[] = [];
+  await assert.rejects(all(client.guard(provider()), chunks), RangeError);
+  assert.ok(!textOf(chunks).includes("wor"));
+});

@@ -1,0 +1,1 @@
+"""The OpenAI-style API under `/v1`."""

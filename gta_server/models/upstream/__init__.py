@@ -1,0 +1,1 @@
+"""Language models that run on a vLLM or llama.cpp server."""
