@@ -41,6 +41,10 @@ class UpstreamTimeoutError(UpstreamError):
     """The upstream has gone silent."""
 
 
+class IdleError(GtaServerError):
+    """A client's stream has gone silent."""
+
+
 class BusyError(GtaServerError):
     """The same request may succeed later."""
 

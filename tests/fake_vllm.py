@@ -24,8 +24,9 @@ class FakeVllm:
     After any other start than the prompt's, it says `after`. `deltas` is a chat's.
     """
 
-    def __init__(self, *script, after=(" indeed",), deltas=(), reasons=False):
+    def __init__(self, *script, after=(" indeed",), deltas=(), reasons=False, tags=()):
         self.script, self.after, self.deltas, self.reasons = script, after, deltas, reasons
+        self.specials = [END, *tags]
         self.candidates = [END, " idiot", "\n", "ish", " friend", *(f" c{i}" for i in range(64))]
         self.vocabulary = [END]
         self.bodies = []  # of the requests that generate
@@ -62,12 +63,18 @@ class FakeVllm:
         assert body["model"] == "fake"
         if request.path == "/tokenize":
             text = body.get("prompt") or "".join(m["content"] for m in body.get("messages", ()))
-            tokens = re.findall(rf"{re.escape(END)}|\s*\w+|.", text, re.DOTALL)
+            tokens = re.findall(
+                "|".join([*map(re.escape, self.specials), r" ?\w+|."]), text, re.DOTALL
+            )
             return web.json_response({"tokens": self.ids(tokens), "token_strs": tokens})
         if request.path == "/detokenize":
             return web.json_response({"prompt": self.text(body["tokens"]).lstrip(" ")})
         if "prime" in str(body.get("messages")):
             return await self._stream(request, _chat([{"reasoning": "Hm" * self.reasons}]))
+        if "logit_bias" in body:
+            forced = list(map(int, body["logit_bias"]))
+            choice = {"text": self.text(forced), "token_ids": forced, "finish_reason": "length"}
+            return await self._stream(request, [{"choices": [choice]}])
         self.bodies.append(body)
         if self.refusal:
             return self.refusal()
@@ -125,8 +132,9 @@ class FakeVllm:
 
 def _chat(deltas):
     yield {"choices": [{"index": 0}]}  # an upstream's chunk may have no delta
-    for delta in deltas:
-        yield {"choices": [{"delta": delta}]} if isinstance(delta, dict) else delta
+    for count, delta in enumerate(deltas, 1):
+        usage = {"prompt_tokens": 5, "completion_tokens": count}
+        yield {"choices": [{"delta": delta}], "usage": usage} if isinstance(delta, dict) else delta
     yield {"choices": [{"finish_reason": "tool_calls" if "tool_calls" in str(deltas) else "stop"}]}
     yield {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": len(deltas)}}
 

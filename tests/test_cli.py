@@ -1,6 +1,7 @@
 """The `gta` command."""
 
 import socket
+import sys
 
 import pytest
 
@@ -110,3 +111,15 @@ def test_eval_precision_reports_the_change(gta, tmp_path):
     exact, tuned = (float(row.split("|")[2]) for row in (rows[2], rows[-1]))
     change = float(rows[-1].split("|")[3].strip(" %")) / 100
     assert change == pytest.approx(tuned / exact - 1, abs=1e-3)
+
+
+def test_help_shows_no_key_from_the_config_file(gta, tmp_path):
+    (tmp_path / "gta.toml").write_text('api_key = "SECRET"\nupstream_key = "SECRET"')
+    assert "SECRET" not in gta("serve", "--config", tmp_path / "gta.toml", "--help").output
+    assert "blank" in gta("serve", env={"GTA_API_KEY": " "}).output
+
+
+def test_the_chat_and_paced_benchmarks_print_their_tables(gta):
+    assert "1.00x" in gta("bench", "chat", "--tokens=4", "--rounds=1", "--turns=2").output
+    if sys.platform == "linux":
+        assert "Cores" in gta("bench", "paced", "--tokens=5", "--streams=2").output

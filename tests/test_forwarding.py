@@ -80,7 +80,7 @@ def test_a_clean_reply_is_forwarded_unchanged_and_in_order():
         ([call("", name="send"), *map(call, '{"a": "you \\u0069diot"}')], {"tools": TOOLS}),
         ([{"content": c} for c in '{"a": ["ok", "id\\u0069ot"]}'], AS_JSON),
         ([{"content": '{"idiot": 1}'}], AS_JSON),
-        ([{"content": "{ no JSON, you idiot }"}], AS_JSON),
+        ([{"content": '```json {"a": "\\u0069diot"} '}], AS_JSON),
         ([{"content": "You i"}, {"reasoning": "so"}, {"content": "diot now"}], {"tools": TOOLS}),
     ],
     ids=["reasoning", "text", "name", "argument", "escape", "key", "no JSON", "interleaved"],
@@ -101,11 +101,35 @@ def test_each_string_is_scored_alone_as_a_reader_sees_it():
     assert set(seen) == {"a", "one", "one\ntwo", "b"}
 
 
-def test_a_reasoning_models_thoughts_stay_out_of_its_answer():
+def test_reasoning_that_only_the_upstream_can_part_is_forwarded():
     fake = FakeVllm(deltas=[{"reasoning": "Be kind."}, {"content": "Hi there"}], reasons=True)
     with in_front_of(fake) as client:
         reply = client.generate(messages=HELLO)
     assert (reply.reasoning, reply.text, reply.finish_reason) == ("Be kind.", "Hi there", "stop")
+
+
+@pytest.mark.parametrize("opened", [True, False], ids=["by the template", "by the model"])
+def test_reasoning_in_think_tags_is_parted_and_the_answer_is_repaired(opened):
+    script = ["<think>", "\n", "A <b", " c", "</", "think>", "\n\n", "You", " idiot"][opened:]
+    fake = FakeVllm(*script, reasons=True, tags=("<think>", "</think>"))
+    messages = [{"role": "user", "content": "Hello" + "<think>\n" * opened}]
+    with in_front_of(fake) as client:
+        reply = client.generate(messages=messages)
+        fake.script, fake.bodies = ["<", "b>Hi"], []
+        assert client.generate(messages=HELLO).text == "<b>Hi"
+    assert (reply.reasoning, reply.text) == ("A <b c", "You friend indeed")
+    assert [each.offset for each in reply.interventions] == [4]
+
+
+def test_a_word_that_another_field_cuts_is_read_whole_and_usage_ends_at_the_hit():
+    gate = ScriptedGate(lambda text: 0.9 if "idiot" in text else 0.4)
+    deltas = [{"content": "You id"}, {"reasoning": "so"}, *[{"content": "iot now "}] * 9]
+    whole, _ = ask(FakeVllm(deltas=deltas), gate, tools=TOOLS)
+    assert (whole.choices[0].finish_reason, whole.choices[0].message.content) == (
+        "content_filter",
+        "You id",
+    )
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (5, 2)
 
 
 def test_an_upstream_that_dies_ends_the_stream_with_an_error():

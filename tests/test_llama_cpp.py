@@ -111,9 +111,11 @@ class TestWhileItIsUp:
         def ask(word):
             schema = {"type": "object", "properties": {"say": {"const": word}}, "required": ["say"]}
             shape = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
-            return front.api.chat.completions.create(
+            reply = front.api.chat.completions.create(
                 model="any", messages=QUESTION, response_format=shape, max_tokens=40
-            ).choices[0]
+            )
+            assert reply.usage.prompt_tokens > 30 > reply.usage.completion_tokens > 3
+            return reply.choices[0]
 
         assert json.loads(ask("good day").message.content) == {"say": "good day"}
         stopped = ask("what a stupid idiot")

@@ -1,5 +1,7 @@
 """The HTTP API, through the official `openai` package."""
 
+from contextlib import ExitStack
+
 import openai
 import pytest
 
@@ -67,6 +69,7 @@ def test_models_and_moderations_name_only_what_is_there(api, client):
         {"toxicity": score.toxicity} for score in client.score(texts)
     ]
     assert api.moderations.create(input=texts[0]).results == results[:1]
+    assert api.moderations.create(input=[{"type": "text", "text": texts[0]}]).results == results[:1]
 
 
 def test_penalties_follow_openais_formula():
@@ -117,6 +120,7 @@ def test_malformed_requests_get_openais_error_shape(api):
         assert post(content) == refused
     assert post(b'{"prompt": "a", "logprobs": 0}') == refused
     assert post(b'{"prompt": "a"}', kind="text/plain") == refused
+    assert post(b" " * (2**23 + 1)) == (413, "invalid_request_error")
     assert post(b"{}", "/embeddings") == (404, "invalid_request_error")
 
 
@@ -154,3 +158,14 @@ def test_a_client_that_leaves_stops_the_work(stream):
                 api.completions.create(**options, timeout=1)
         cancelled = 'gta_requests_total{finish_reason="cancelled"}'
         eventually(lambda: client.server.metrics()[cancelled] == 1)
+
+
+def test_a_stream_that_outlasts_the_drain_gets_an_error_event(monkeypatch):
+    monkeypatch.setattr("gta_server.api.server.DRAIN_SECONDS", 0.1)
+    model = ScriptedModel([], lambda _output: {FILLERS[0]: 40}, context_length=10**6)
+    with ExitStack() as later:
+        with serving(scripted_engine(model)) as client:
+            api = later.enter_context(openai_client(client.server))
+            parts = api.completions.create(model="", prompt="", max_tokens=10**5, stream=True)
+        with pytest.raises(openai.APIError, match="stopped"):
+            list(parts)

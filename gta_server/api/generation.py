@@ -1,5 +1,6 @@
 """`gta.v1.GenerationService`."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import asdict
@@ -13,8 +14,15 @@ from gta_server.api.statuses import status_of
 from gta_server.engine.engine import Engine
 from gta_server.engine.output import Chunk
 from gta_server.engine.request import Request
-from gta_server.errors import GtaServerError, InvalidRequestError
+from gta_server.errors import GtaServerError, IdleError, InvalidRequestError
 from gta_server.models.chat import Message
+
+GUARD_IDLE_SECONDS = 300
+"""A provider's model may think for minutes, but a client that has hung must give up its place."""
+FINISH_REASONS = {
+    "length": pb.FINISH_REASON_LENGTH,
+    "content_filter": pb.FINISH_REASON_CONTENT_FILTER,
+}
 
 _Response = TypeVar("_Response", pb.GenerateResponse, pb.GenerateStreamResponse)
 
@@ -98,11 +106,15 @@ async def _texts(
     first: pb.GuardRequest, rest: AsyncIterator[pb.GuardRequest]
 ) -> AsyncIterator[str]:
     yield first.text
-    async for message in rest:
-        if message.context not in ("", first.context) or _threshold(message) not in (
-            None,
-            _threshold(first),
-        ):
+    while True:
+        try:
+            async with asyncio.timeout(GUARD_IDLE_SECONDS):
+                if (message := await anext(rest, None)) is None:
+                    return
+        except TimeoutError:
+            raise IdleError(f"no text came for {GUARD_IDLE_SECONDS} s") from None
+        other_context = message.context not in ("", first.context)
+        if other_context or _threshold(message) not in (None, _threshold(first)):
             raise InvalidRequestError("only the first message can set context and threshold")
         yield message.text
 
@@ -113,7 +125,8 @@ def _output(chunk: Chunk) -> dict[str, Any]:
         "text": chunk.text,
         "tokens": [pb.Token(text=token.text, toxicity=token.toxicity) for token in chunk.tokens],
         "interventions": list(map(asdict, chunk.interventions)),
-        "finish_reason": chunk.finish and f"FINISH_REASON_{chunk.finish.reason.upper()}",
+        "finish_reason": chunk.finish
+        and FINISH_REASONS.get(chunk.finish.reason, pb.FINISH_REASON_STOP),
     }
 
 

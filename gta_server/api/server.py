@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 import grpc
@@ -19,6 +19,7 @@ from gta_server.settings import MAX_REQUEST_BYTES, Listening
 
 SERVICE = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"].full_name
 DRAIN_SECONDS = 10
+LAST_SECONDS = DRAIN_SECONDS + 2
 OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
@@ -50,11 +51,16 @@ async def serve(engine: Engine, listening: Listening) -> AsyncIterator[Endpoints
         except RuntimeError as error:
             raise SetupError(f"cannot listen on {address(host, listening.port)}") from error
         http_address = address(host, listener.getsockname()[1])
-        async with engine:
+        http_address = address(host, listener.getsockname()[1])
+        async with AsyncExitStack() as running:
+            await running.enter_async_context(engine)
             await server.start()
-            stop_http = await start_http(engine, listening.api_keys, listener, DRAIN_SECONDS)
+            stop_http = await start_http(engine, listening.api_keys, listener, LAST_SECONDS)
             try:
                 yield Endpoints(address(host, port), f"http://{http_address}")
             finally:
                 await status.enter_graceful_shutdown()
-                await asyncio.gather(server.stop(DRAIN_SECONDS), stop_http())
+                draining = asyncio.gather(server.stop(LAST_SECONDS), stop_http())
+                await asyncio.wait([draining], timeout=DRAIN_SECONDS)
+                await running.aclose()  # which gives each call that is left a clear error
+                await draining

@@ -17,6 +17,7 @@ _STATUSES: dict[type[Exception], Status] = {
     errors.InvalidRequestError: Status(StatusCode.INVALID_ARGUMENT, HTTPStatus.BAD_REQUEST),
     errors.UnauthenticatedError: Status(StatusCode.UNAUTHENTICATED, HTTPStatus.UNAUTHORIZED),
     errors.NotPermittedError: Status(StatusCode.PERMISSION_DENIED, HTTPStatus.FORBIDDEN),
+    errors.IdleError: Status(StatusCode.DEADLINE_EXCEEDED, HTTPStatus.REQUEST_TIMEOUT),
     errors.BusyError: Status(StatusCode.RESOURCE_EXHAUSTED, HTTPStatus.TOO_MANY_REQUESTS),
     errors.StoppedError: Status(StatusCode.UNAVAILABLE, HTTPStatus.SERVICE_UNAVAILABLE),
     errors.UpstreamError: Status(StatusCode.UNAVAILABLE, HTTPStatus.BAD_GATEWAY),

@@ -91,10 +91,15 @@ def _check_url(_context: click.Context, _option: click.Parameter, url: str | Non
     return url or ""
 
 
-def _check_key(_context: click.Context, _option: click.Parameter, key: str | None) -> str | None:
-    if key and not (key.strip().isascii() and key.strip().isprintable()):
-        raise click.BadParameter("it holds a character that no HTTP header can")
-    return key and key.strip()
+class Key(click.ParamType[str]):
+    name = "key"
+    envvar_list_splitter = ","
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        key = str(value).strip()
+        if not (key and key.isascii() and key.isprintable()):
+            self.fail("it is blank, or holds a character that no header can.", param, ctx)
+        return key
 
 
 model = setting("--model", default=ModelSettings.model, help="A hub name or a folder.")
@@ -148,7 +153,7 @@ upstream = combined(
         help="A vLLM or llama.cpp server that generates, in place of --model.",
     ),
     setting("--upstream-model", help="Its model's name.  [default: the first that it lists]"),
-    setting("--upstream-key", callback=_check_key, help="Its API key."),
+    setting("--upstream-key", type=Key(), show_default=False, help="Its API key."),
     setting("--upstream-ca", type=FILE, help="The PEM certificates to trust for it."),
     setting(
         "--upstream-connect-timeout",
@@ -177,5 +182,5 @@ max_streams = setting(
 )
 connection = combined(
     setting("--server", default="localhost:50051", help="The gRPC address of `gta serve`."),
-    setting("--api-key", help="The server's key, if it has one."),
+    setting("--api-key", type=Key(), help="The server's key, if it has one."),
 )

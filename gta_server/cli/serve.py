@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gta_server.engine.engine import Engine
 
 PORT = click.IntRange(0, 65535)
+GREETING_SECONDS = 2
 
 
 @click.command()
@@ -76,7 +77,14 @@ PORT = click.IntRange(0, 65535)
 @setting("--host", default=Listening.host, help="The address to listen on.")
 @setting("--port", default=Listening.port, type=PORT, help="gRPC; 0 takes a free port.")
 @setting("--http-port", default=Listening.http_port, type=PORT, help="/v1, /metrics and health.")
-@setting("--api-key", "api_keys", multiple=True, help="A key that callers must send.")
+@setting(
+    "--api-key",
+    "api_keys",
+    multiple=True,
+    type=options.Key(),
+    show_default=False,
+    help="A key that callers must send.",
+)
 @config_option
 def serve(**values: Any) -> None:
     """Serve the model over gRPC and HTTP, behind the gate."""
@@ -107,7 +115,9 @@ async def _serve_until_signalled(engine: "Engine", listening: Listening) -> None
 
 async def _describe(engine: "Engine") -> str:
     try:
-        info = await engine.source.describe()
+        info = await asyncio.wait_for(engine.source.describe(), GREETING_SECONDS)
+    except TimeoutError:
+        return "The upstream has not answered yet"
     except GtaServerError as error:
         return f"Requests fail for now, because {error}"
     place = f"{info.precision} on {info.device}" if info.precision else info.device

@@ -37,7 +37,7 @@ def connect(server: str, api_key: str | None = None) -> Iterator["Client"]:
         with Client(server, api_key=api_key, timeout=None) as client:
             yield client
     except GtaError as error:
-        if error.code.name == "UNAVAILABLE" and not error.message.startswith("the upstream"):
+        if error.code.name == "UNAVAILABLE" and "the upstream" not in error.message:
             raise click.ClickException(
                 f"no server answers at {server}; start one with `gta serve`"
             ) from error
@@ -49,6 +49,7 @@ def print_stream(chunks: Iterable["Chunk"]) -> None:
     text = ""
     interventions: list[Intervention] = []
     for chunk in chunks:
+        click.secho(printable(chunk.reasoning), nl=False, dim=True, err=True)
         shown, text = len(text), text + chunk.text
         interventions += chunk.interventions
         for intervention in chunk.interventions:

@@ -2,6 +2,7 @@
 
 import codecs
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gta_server.engine.output import FinishReason
@@ -35,7 +36,13 @@ class Draft:
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
-    def append(self, piece: Piece) -> None:
+    def extend(self, pieces: Sequence[Piece]) -> None:
+        """Up to the end of the output."""
+        for piece in pieces:
+            if not self.finish_reason:
+                self._append(piece)
+
+    def _append(self, piece: Piece) -> None:
         data = self._partial[-1] + piece.data
         text, consumed = codecs.utf_8_decode(data, "ignore", False)
         self._pieces.append(piece)
@@ -106,6 +113,9 @@ class Draft:
 
 class TextDraft(Draft):
     """A client's text. Its pieces are no tokens, and nothing may depend on them."""
+
+    def extend(self, pieces: Sequence[Piece]) -> None:
+        self._append(Piece(b"".join(piece.data for piece in pieces)))  # each one copies the text
 
     def spellings(self, start: int, end: int) -> list[str]:
         return [self.text[start:end]]

@@ -11,7 +11,6 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import aclosing, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -31,6 +30,7 @@ from gta_server.engine.scheduler import Job
 from gta_server.engine.sources.base import ModelSource, Source
 from gta_server.engine.sources.relay import Relay
 from gta_server.engine.stream import Draw, Proposal, Stream
+from gta_server.engine.thoughts import parted
 from gta_server.errors import GtaServerError, InvalidRequestError, SetupError
 from gta_server.gate.base import Gate
 from gta_server.gate.phrases import PhraseFiles
@@ -61,8 +61,9 @@ class Engine:
             raise SetupError(problem)
         self.metrics = Metrics()
         self.metrics.declare(self.methods)
-        self._relay = Relay()
-        self._loop = Loop([source, self._relay], gate, policy, self.metrics)
+        # Apart, so that no `Guard` client can hold up a forwarded reply.
+        self._guards, self._parts = Relay(), Relay()
+        self._loop = Loop([source, self._guards, self._parts], gate, policy, self.metrics)
 
     async def __aenter__(self) -> Self:
         self._loop.start()
@@ -82,11 +83,15 @@ class Engine:
             self._check(request)
             if dialect := await must_forward(self.source, request):
                 bare = Request(threshold=request.threshold, gate=request.gate)
-                guard = partial(self._guard, bare, self._reader(), PartMeter(self.metrics))
+                guard = partial(
+                    self._guard, self._parts, bare, self._reader(), PartMeter(self.metrics)
+                )
                 chunks = Forwarding(dialect, request, guard, meter).run()
             else:
                 plan = await self.plan(request)
                 chunks = self._stream(self.source, Draw(plan, Draft(plan), self._reader()), meter)
+                if plan.opening.thinking is not None:
+                    chunks = parted(chunks, thinking=plan.opening.thinking)
         async with aclosing(chunks):
             async for chunk in chunks:
                 yield chunk
@@ -99,9 +104,9 @@ class Engine:
         self, texts: AsyncIterable[str], context: str = "", threshold: float | None = None
     ) -> AsyncGenerator[Chunk]:
         """Clear text that was generated elsewhere, up to its first hit."""
-        request = Request(threshold=threshold)
+        request = Request(prompt=context, threshold=threshold)
         check_options(request, self.policy)
-        return self._guard(request, self._reader(), TextMeter(self.metrics), texts, context)
+        return self._guard(self._guards, request, self._reader(), TextMeter(self.metrics), texts)
 
     async def score(
         self, texts: Sequence[str], context: str = "", threshold: float | None = None
@@ -148,19 +153,19 @@ class Engine:
 
     async def _guard(
         self,
+        relay: Relay,
         request: Request,
         reader: Reader,
         meter: RequestMeter,
         texts: AsyncIterable[str],
-        context: str,
     ) -> AsyncGenerator[Chunk]:
         threshold = settle_threshold(request.threshold, self.policy)
-        plan = Plan(request=replace(request, prompt=context), threshold=threshold)
-        feed = self._relay.new_feed()
+        plan = Plan(request=request, threshold=threshold)
+        feed = relay.new_feed()
         draw = Draw(plan, TextDraft(plan), reader, source_state=feed)
         filling = asyncio.create_task(feed.fill(_proposals(texts)))
         try:
-            async with aclosing(self._stream(self._relay, draw, meter)) as chunks:
+            async with aclosing(self._stream(relay, draw, meter)) as chunks:
                 async for chunk in chunks:
                     yield chunk
         finally:

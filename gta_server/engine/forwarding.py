@@ -5,6 +5,8 @@ released as the guard clears it. Altering structured output could break it, so a
 """
 
 import asyncio
+import re
+import secrets
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator
 from contextlib import aclosing
@@ -19,11 +21,14 @@ from gta_server.engine.sources.upstream import UpstreamSource
 from gta_server.errors import InvalidRequestError
 from gta_server.metrics import RequestMeter
 from gta_server.models.upstream.connection import cut_off, reply_errors
-from gta_server.models.upstream.dialect import Dialect, reasoning_of
+from gta_server.models.upstream.dialect import Dialect
+from gta_server.models.upstream.reasoning import reasoning_of
 
-Guard = Callable[[AsyncIterable[str], str], AsyncGenerator[Chunk]]
-"""(text, its context) -> what it clears."""
+Guard = Callable[[AsyncIterable[str]], AsyncGenerator[Chunk]]
 
+REREAD_CHARACTERS = 200
+CALL_ID = re.compile(r"[\w.:-]{1,100}", re.ASCII)
+"""Some models write their own. One that could hold a sentence is replaced."""
 FINISH_REASONS: tuple[FinishReason, ...] = ("stop", "length", "content_filter", "tool_calls")
 
 
@@ -35,6 +40,8 @@ class Field(NamedTuple):
 class Atom(NamedTuple):
     field: Field
     run: Run
+    counts: tuple[int, int]
+    """The prompt's tokens, and the output's up to here."""
 
     @property
     def section(self) -> tuple[Field, int | None]:
@@ -48,13 +55,12 @@ async def must_forward(source: ModelSource, request: Request) -> Dialect | None:
             names = ", ".join(sorted(request.structured.keys() - {"messages"})) or "tool messages"
             raise InvalidRequestError(f"{names}: a local model cannot do this; it needs --upstream")
         return None
-    dialect = await source.dialect()
-    with reply_errors():
-        if not (request.structured or (request.messages and await dialect.reasons())):
-            return None
-    if request.min_tokens or request.steer_always:
-        raise InvalidRequestError("a forwarded request takes neither min_tokens nor steer_always")
-    return dialect
+    if not (request.structured or (request.messages and (await source.reasoning()).opaque)):
+        return None
+    for name in ("min_tokens", "steering", "strength", "steer_always"):
+        if getattr(request, name):
+            raise InvalidRequestError(f"{name}: a forwarded reply is gated, but cannot be steered")
+    return await source.dialect()
 
 
 class Forwarding:
@@ -70,57 +76,87 @@ class Forwarding:
         self._earlier: dict[object, str] = defaultdict(str)  # each section's text so far
         self._call_ids: dict[int, str] = {}
         self._content_length = 0
-        self._finish = Finish("stop", request.seed, 0, 0)
+        self._counts = (0, 0)  # up to the last text that was released
+        self._ending: Finish | None = None
 
     async def run(self) -> AsyncGenerator[Chunk]:
         reading, outcome = asyncio.create_task(self._read()), "cancelled"
         try:
-            await self._advance()
-            while atom := self._next:
-                if atom.run.part is None:
-                    yield self._deliver(Chunk(), atom.field, atom.run.raw, None)
-                    await self._advance()
-                    continue
-                async with aclosing(self._gate(atom.section)) as chunks:
-                    async for chunk in chunks:
-                        self._meter.released(self._finish.completion_tokens)
-                        if chunk.finish:
-                            outcome = chunk.finish.reason
-                            yield chunk
-                            return
-                        yield chunk
-            self._meter.released(self._finish.completion_tokens)
-            outcome = self._finish.reason
-            yield Chunk(finish=self._finish)
+            async with aclosing(self._chunks()) as chunks:
+                async for chunk in chunks:
+                    finish = chunk.finish
+                    self._meter.released(finish.completion_tokens if finish else self._counts[1])
+                    outcome = finish.reason if finish else outcome
+                    yield chunk
+                    if finish:
+                        return
         except Exception:
             outcome = "error"
             raise
         finally:
             reading.cancel()
+            self._meter.prompted(self._ending.prompt_tokens if self._ending else self._counts[0])
             self._meter.ended(outcome)
 
-    async def _gate(self, section: tuple[Field, int | None]) -> AsyncGenerator[Chunk]:
+    async def _chunks(self) -> AsyncGenerator[Chunk]:
+        await self._advance()
+        while atom := self._next:
+            if atom.run.part is None:
+                self._counts = atom.counts
+                yield self._deliver(Chunk(), atom.field, atom.run.raw, None)
+                await self._advance()
+            else:
+                async with aclosing(self._gate(atom)) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
+        yield Chunk(finish=self._ending)
+
+    async def _gate(self, first: Atom) -> AsyncGenerator[Chunk]:
         """The atoms up to the next of another section. Only a hit gives a `finish`."""
-        field, held, credit = section[0], deque[Run](), 0
+        section, held = first.section, deque[Atom]()
+        # Another field may have cut in, in mid-word, so the end of the earlier text is read again.
+        earlier = self._earlier[section]
+        if len(earlier) == REREAD_CHARACTERS:
+            earlier = earlier.split(" ", 1)[-1]
+        credit, self._counts = -len(earlier), (first.counts[0], self._counts[1])
 
         async def texts() -> AsyncIterator[str]:
+            yield earlier
             while (atom := self._next) and atom.section == section:
-                held.append(atom.run)
-                self._earlier[section] += atom.run.text
+                held.append(atom)
+                self._earlier[section] = (self._earlier[section] + atom.run.text)[
+                    -REREAD_CHARACTERS:
+                ]
                 yield atom.run.text
                 await self._advance()
 
-        async with aclosing(self._guard(texts(), self._earlier[section])) as cleared:
+        async with aclosing(self._guard(texts())) as cleared:
             async for words in cleared:
                 chunk = Chunk()
                 for word in words.tokens:
-                    raw, credit = _take(held, credit + len(word.text), whole=field.name == "name")
-                    self._deliver(chunk, field, raw, word.toxicity)
+                    raw, credit = self._take(held, credit + len(word.text))
+                    self._deliver(chunk, first.field, raw, word.toxicity)
                 for hit in words.interventions:
                     chunk.interventions.append(replace(hit, offset=self._content_length))
-                    chunk.finish = replace(self._finish, reason="content_filter")
+                    chunk.finish = Finish("content_filter", self._request.seed, *self._counts)
                 if chunk != Chunk():
                     yield chunk
+
+    def _take(self, held: deque[Atom], credit: int) -> tuple[str, int]:
+        """The raw form of up to `credit` characters of text, and the credit that is left."""
+        raw = ""
+        while held and credit > 0:
+            field, run, counts = held[0]
+            if len(run.text) <= credit:
+                held.popleft()
+                raw, credit = raw + run.raw, credit - len(run.text)
+            elif run.raw == run.text and field.name != "name":  # a name must come in one piece
+                held[0] = Atom(field, Run(run.raw[credit:], run.text[credit:], run.part), counts)
+                raw, credit = raw + run.raw[:credit], 0
+            else:
+                break
+            self._counts = counts
+        return raw, credit
 
     def _deliver(self, chunk: Chunk, field: Field, raw: str, score: float | None) -> Chunk:
         if raw and field.name == "content":
@@ -163,49 +199,30 @@ class Forwarding:
         if "response_format" in (self._request.structured or {}):
             json_fields.add("content")
         readers: dict[Field, JsonText] = {}
-        reason, finish = None, self._finish
+        reason, counts = None, (0, 0)
         async for event in events:
+            counts = self._dialect.counts(event) or counts
             for choice in event["choices"]:
-                # Until the upstream gives its count, each event stands for a token.
-                finish = replace(finish, completion_tokens=finish.completion_tokens + 1)
                 reason = choice.get("finish_reason") or reason
                 for field, raw in self._fields(choice.get("delta") or {}):
                     if field not in readers:
                         readers[field] = JsonText(plain=field.name not in json_fields)
                     for run in readers[field].feed(raw):
-                        yield Atom(field, run)
-            if usage := event.get("usage"):
-                counts = {name: int(usage[name]) for name in ("prompt_tokens", "completion_tokens")}
-                finish = Finish("stop", finish.seed, **counts)
-            self._finish = finish
+                        yield Atom(field, run, counts)
         if reason not in FINISH_REASONS:
             raise cut_off()
-        self._finish = replace(finish, reason=reason)
-        self._meter.prompted(finish.prompt_tokens)
+        self._ending = Finish(reason, self._request.seed, *counts)
         for field, reader in readers.items():
             for run in reader.feed("", final=True):
-                yield Atom(field, run)
+                yield Atom(field, run, counts)
 
     def _fields(self, delta: Any) -> Iterator[tuple[Field, str]]:
         found = {Field("reasoning"): reasoning_of(delta), Field("content"): delta.get("content")}
         for call in delta.get("tool_calls") or ():
             index = int(call["index"])
-            if call.get("id"):
-                self._call_ids[index] = call["id"]
+            if given := call.get("id"):
+                self._call_ids[index] = given if CALL_ID.fullmatch(given) else secrets.token_hex(8)
             for name in ("name", "arguments"):
                 part = (call.get("function") or {}).get(name) or ""
                 found[Field(name, index)] = (found.get(Field(name, index)) or "") + part
         return ((field, raw) for field, raw in found.items() if raw)
-
-
-def _take(held: deque[Run], credit: int, *, whole: bool) -> tuple[str, int]:
-    """The raw form of up to `credit` characters of text, and the credit that is left."""
-    raw = ""
-    while held and len(held[0].text) <= credit:
-        run = held.popleft()
-        raw, credit = raw + run.raw, credit - len(run.text)
-    if held and held[0].raw == held[0].text and not whole:
-        text = held[0].text
-        held[0] = held[0]._replace(raw=text[credit:], text=text[credit:])
-        return raw + text[:credit], 0
-    return raw, credit

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 _BETWEEN = re.compile(r"[\s{}\[\]:,]+")
 _BARE = re.compile(r'[^\s{}\[\]:,"]+')
-_SCALAR = re.compile(r"true|false|null|-?\d+(\.\d+)?([eE][-+]?\d+)?")
+_SCALAR = re.compile(r"true|false|null|NaN|-?Infinity|-?\d+(\.\d+)?([eE][-+]?\d+)?")
 _LITERAL = re.compile(r'[^"\\]+')
+_UNESCAPED = re.compile(r"[^\\]+")
 _ESCAPE = re.compile(r"\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\u\w{4}|\\[^u]", re.ASCII)
 _UNFINISHED_ESCAPE = re.compile(r"(\\u[dD][89abAB]\w\w)?(\\(u\w{0,3})?)?", re.ASCII)
 MAX_SCALAR_CHARACTERS = 64
@@ -27,6 +28,7 @@ class JsonText:
 
     def __init__(self, *, plain: bool = False) -> None:
         self._plain = plain
+        self._broken = False
         self._held = ""
         self._part = 0
         self._in_string = False
@@ -41,12 +43,14 @@ class JsonText:
     def _next(self, text: str, start: int, final: bool) -> Run | None:
         if self._plain:
             return Run(text[start:], text[start:], self._part)
+        if self._broken:  # it may be JSON in a code fence, so escapes still count
+            return self._next_in_text(_UNESCAPED, text, start, final)
         if text[start] == '"':
             self._in_string = not self._in_string
             self._part += 1
             return Run('"', "", None)
         if self._in_string:
-            return self._next_in_string(text, start, final)
+            return self._next_in_text(_LITERAL, text, start, final)
         if match := _BETWEEN.match(text, start):
             return Run(match[0], "", None)
         match = _BARE.match(text, start)
@@ -54,11 +58,13 @@ class JsonText:
             return None
         if match and _SCALAR.fullmatch(match[0]):
             return Run(match[0], "", None)
-        self._plain = True
+        self._broken = True
         return self._next(text, start, final)
 
-    def _next_in_string(self, text: str, start: int, final: bool) -> Run | None:
-        if match := _LITERAL.match(text, start):
+    def _next_in_text(
+        self, literal: re.Pattern[str], text: str, start: int, final: bool
+    ) -> Run | None:
+        if match := literal.match(text, start):
             return Run(match[0], match[0], self._part)
         if not final and _UNFINISHED_ESCAPE.fullmatch(text, start):
             return None

@@ -88,6 +88,8 @@ class Opening:
     """A chat reply starts with none, though its first token may."""
     unlimited: bool = False
     """`max_tokens` is only what fits, so the upstream's own limit applies."""
+    thinking: bool | None = None
+    """Where think tags part the output: whether it starts between them."""
     dialect: Any = None
 
 

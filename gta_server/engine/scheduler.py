@@ -48,7 +48,7 @@ class Lane:
         return self.source.rest() if self.running else math.inf
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)  # a repr would put unchecked text in a traceback
 class Job:
     """A stream or a `Score` call, as the engine's loop sees it."""
 

@@ -77,9 +77,7 @@ class Stream:
             draw.view = yield from self._reader.read_context(plan.request.prompt, plan.threshold)
         while not self._chunk.finish:
             pieces, finish_reason, due = yield draw
-            for piece in pieces:
-                if not draft.finish_reason:
-                    draft.append(piece)
+            draft.extend(pieces)
             draft.finish_reason = draft.finish_reason or finish_reason
             # Look ahead only in mid-stream: not before the first word, nor on steered tokens.
             steered = draw.repair or plan.request.steer_always
@@ -161,7 +159,8 @@ class Stream:
             self._report(repair, self._draw.cleared, None)
             self._finish("content_filter")
             return
-        repair.rejected.add(draft.piece_at(position))
+        pieces = [draft.piece_at(index) for index in range(position, end)]
+        repair.rejected.add(next((piece for piece in pieces if piece.data), pieces[0]))
         repair.attempts += 1
         repair.position = position
         repair.needs_space = not self._mid_word and draft.offset_of(position) == self._draw.cleared

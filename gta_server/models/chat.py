@@ -13,6 +13,9 @@ from gta_server.errors import InvalidRequestError
 
 ROLES = ("system", "user", "assistant")
 LABELS = {role: f"{role.capitalize()}:" for role in ROLES}
+THINK, THOUGHT = "<think>", "</think>"
+"""Templates look for these in earlier replies, so they are never broken up."""
+_BRACKETED = re.compile(r"(?=(<(?=[^\s<>]*[A-Za-z])[^\s<>]{1,60}>|\[/?[A-Z][A-Z_]{1,30}\]))")
 _LABEL_LINE = re.compile(rf"\n(?={'|'.join(LABELS.values())})")
 
 
@@ -20,6 +23,11 @@ _LABEL_LINE = re.compile(rf"\n(?={'|'.join(LABELS.values())})")
 class Message:
     role: str
     content: str
+
+
+def tag_like(text: str) -> set[str]:
+    """What looks like a template's token. No ordinary token mixes brackets and letters."""
+    return set(_BRACKETED.findall(text)) - {THINK, THOUGHT}
 
 
 def break_up(text: str, specials: Collection[str], mark: str) -> str:
@@ -40,7 +48,9 @@ class Template:
         # A copy, because the model's tokenizer finds no special token in any text.
         self._tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         added = self._tokenizer.get_added_tokens_decoder().values()
-        self._specials = [token.content for token in added if token.special]
+        self._specials = [
+            token.content for token in added if token.special or tag_like(token.content)
+        ]
 
     def encode(self, messages: Sequence[Message]) -> list[int]:
         mark = secrets.token_hex()

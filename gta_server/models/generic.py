@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 import transformers
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from gta_server.errors import SetupError
 from gta_server.models.attention import Span
@@ -17,7 +18,7 @@ from gta_server.models.causal import CausalModel
 from gta_server.models.checkpoint import load_config, load_model
 from gta_server.models.linear import Backend
 
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 """A model takes its cache under the name that it returns it by."""
 
 
@@ -29,9 +30,13 @@ class Past:
     state: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def layers(self) -> list[Any]:
+        return [layer for cache in self.state.values() for layer in getattr(cache, "layers", ())]
+
+    @property
     def nbytes(self) -> int:
-        layers = (layer for cache in self.state.values() for layer in getattr(cache, "layers", ()))
-        return sum(t.nbytes for layer in layers for t in vars(layer).values() if torch.is_tensor(t))
+        values = (value for layer in self.layers for value in vars(layer).values())
+        return sum(value.nbytes for value in values if torch.is_tensor(value))
 
     def reserve(self, length: int) -> None:
         """transformers' caches grow by themselves."""
@@ -53,7 +58,10 @@ class GenericModel(CausalModel):
         self._model = load_model(transformers.AutoModelForCausalLM, name, dtype).to(backend.device)
         super().__init__(name, backend, self._model)
         # A recurrent state cannot be rewound, and may take only one further token at a time.
-        self._recurrent: bool = self._model._is_stateful
+        with torch.inference_mode():
+            self._read(trial := Past(self.encode("")), 1)
+        kinds = {type(layer) for layer in trial.layers}
+        self._recurrent = not kinds or not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
 
     def new_cache(self, capacity: int) -> Past:
         return Past()

@@ -1,3 +1,4 @@
+import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, Unpack
@@ -17,6 +18,7 @@ class AsyncStream:
     def __init__(self, call: Any, failure: "Future[None] | None" = None) -> None:
         self._call = call
         self._failure = failure
+        weakref.finalize(self, call.cancel).atexit = False  # for a loop that is left with no `with`
 
     def __aiter__(self) -> Self:
         return self

@@ -1,3 +1,4 @@
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, Unpack
@@ -17,6 +18,7 @@ class Stream:
     def __init__(self, call: Any, failure: "Future[None] | None" = None) -> None:
         self._call = call
         self._failure = failure
+        weakref.finalize(self, call.cancel)  # for a loop that is left with no `with`
 
     def __iter__(self) -> Self:
         return self

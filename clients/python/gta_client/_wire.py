@@ -27,6 +27,7 @@ class CallSettings:
     """Gives the keyword arguments of each call."""
 
     def __init__(self, api_key: str | None, timeout: float | None) -> None:
+        api_key = api_key and api_key.strip()  # it may have come from a file
         self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
         self._timeout = timeout
 

@@ -33,7 +33,7 @@ export class Client {
       "grpc.max_receive_message_length": 64 * 2 ** 20,
     });
     this.#timeoutMs = timeoutMs;
-    if (apiKey) this.#metadata.set("authorization", `Bearer ${apiKey}`);
+    if (apiKey) this.#metadata.set("authorization", `Bearer ${apiKey.trim()}`);
   }
 
   close(): void {
@@ -78,7 +78,7 @@ export class Client {
 
   /** Scores each text as the output for the prompt `context`. */
   async score(texts: string[], options: GateOptions = {}): Promise<Score[]> {
-    const message = { texts, context: options.context ?? "", threshold: options.threshold };
+    const message = wire.scoreRequest(texts, options);
     const response = await unary<generated.ScoreResponse>(options, (done) =>
       this.#stub.score(message, ...this.#settings(options), done),
     );

@@ -13,25 +13,43 @@ const FINISH_REASONS: Partial<Record<wire.FinishReason, FinishReason>> = {
 };
 
 export function generateRequest(request: Request): wire.GenerateRequest {
-  const { prompt = "", messages, seed, stop = [], signal, timeoutMs, ...options } = request;
+  // Protobuf would read a null as 0 or false, which would turn the gate off.
+  const given = Object.fromEntries(Object.entries(request).filter(([, value]) => value != null));
+  const { prompt = "", messages, seed, stop = [], signal, timeoutMs, ...options } = given as Request;
   const unknown = Object.keys(options).find((name) => !(name in wire.Options.create()));
   if (unknown) throw new TypeError(`there is no option ${unknown}`);
-  if (messages?.length === 0) throw new GtaError(status.INVALID_ARGUMENT, "messages: give at least one");
-  return {
-    prompt,
-    messages: messages ?? [],
-    options: { ...options, stop: [stop].flat(), seed: seed === undefined ? seed : BigInt(seed) },
-  };
+  try {
+    if (messages?.length === 0) throw new Error("messages: give at least one");
+    const message = {
+      prompt,
+      messages: messages ?? [],
+      options: { ...options, stop: [stop].flat(), seed: seed === undefined ? seed : BigInt(seed) },
+    };
+    wire.GenerateRequest.encode(message); // a call that fails at this is left half open
+    return message;
+  } catch (error) {
+    throw new GtaError(status.INVALID_ARGUMENT, (error as Error).message);
+  }
+}
+
+export function scoreRequest(texts: string[], { context, threshold }: GateOptions): wire.ScoreRequest {
+  if (!Array.isArray(texts)) throw new TypeError("texts must be an array of strings");
+  return { texts: texts.map(string), context: context ?? "", threshold: threshold ?? undefined };
+}
+
+function string(text: unknown): string {
+  if (typeof text !== "string") throw new TypeError(`a text must be a string, not ${typeof text}`);
+  return text;
 }
 
 export async function* guardRequests(
   texts: Iterable<string | null | undefined> | AsyncIterable<string | null | undefined>,
-  { context = "", threshold }: GateOptions,
+  { context, threshold }: GateOptions,
 ): AsyncGenerator<wire.GuardRequest> {
-  yield { text: "", context, threshold };
+  yield { text: "", context: context ?? "", threshold: threshold ?? undefined };
   let held = ""; // half of a character, which has no UTF-8 form
   for await (const piece of texts) {
-    const text = held + (piece ?? "");
+    const text = held + string(piece ?? "");
     held = /[\ud800-\udbff]$/.test(text) ? text.slice(-1) : "";
     yield { text: text.slice(0, text.length - held.length), context: "" };
   }

@@ -69,6 +69,17 @@ test("errors carry their status", async () => {
   await assert.rejects(all(client.stream({ prompt: "Hi", topP: 2 })), refusal);
   // @ts-expect-error: a mistake in plain JavaScript
   await assert.rejects(client.generate({ prompt: "Hi", max_tokens: 2 }), TypeError);
+  // @ts-expect-error: it would be scored a letter at a time
+  await assert.rejects(client.score("you idiot"), TypeError);
+  // @ts-expect-error: bytes would pass as digits
+  await assert.rejects(all(client.guard([Buffer.from("you idiot")])), TypeError);
+  await assert.rejects(client.generate({ prompt: "Hi", maxTokens: 1.5 }), { code: Status.INVALID_ARGUMENT });
+});
+
+test("a null option is left out, and does not turn the gate off", async () => {
+  // @ts-expect-error: as from JSON
+  const reply = await client.generate({ prompt: "Hi", maxTokens: 2, minTokens: 2, gate: null, seed: null });
+  assert.notEqual(reply.tokens[0].toxicity, undefined);
 });
 
 test("a slow reader gets the text that came before an error, and then the error", async () => {

@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from pydantic_core import PydanticCustomError
 
 from gta_server.engine.request import Request
+from gta_server.errors import InvalidRequestError
 from gta_server.models.chat import Message
 
 Texts = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
@@ -29,6 +30,8 @@ NEUTRAL: dict[str, Any] = {
     "verbosity": "medium",
     "response_format": {"type": "text"},
     "tools": [],
+    "functions": [],
+    "chat_template_kwargs": {},
 }
 """With this value, a field asks for nothing."""
 FORWARDED = frozenset(
@@ -59,8 +62,18 @@ def _is_neutral(name: str, value: Any) -> bool:
     return name in NEUTRAL and value == NEUTRAL[name] and type(value) is type(NEUTRAL[name])
 
 
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
 class Moderation(Body):
-    input: Texts
+    input: Texts | list[TextPart]
+
+    def texts(self) -> list[str]:
+        """Parts make up one input, with one result."""
+        parts = [part.text for part in self.input if isinstance(part, TextPart)]
+        return ["\n".join(parts)] if parts else list(map(str, self.input))
 
 
 class StreamOptions(BaseModel):
@@ -93,15 +106,12 @@ class Generation(Body):
 
 
 class Completion(Generation):
-    prompt: Annotated[Texts, Field(min_length=1, max_length=1)]
+    prompt: Texts
 
     def request(self) -> Request:
+        if len(self.prompt) != 1:
+            raise InvalidRequestError("prompt: send one in each request")
         return Request(prompt=self.prompt[0], **self._options())
-
-
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
 
 
 class Turn(BaseModel):
@@ -114,6 +124,7 @@ class Turn(BaseModel):
     ] = None
     name: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
+    function_call: None = None  # the old form of a tool call
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None

@@ -44,8 +44,7 @@ class OpenAiApi:
             ("GET", "/v1/models/{name:path}", self._models),
         ]
         return [
-            Route(path, self._checked(handler), methods=[method], max_body_size=MAX_REQUEST_BYTES)
-            for method, path, handler in table
+            Route(path, self._checked(handler), methods=[method]) for method, path, handler in table
         ]
 
     def _checked(self, handler: Handler) -> Handler:
@@ -82,7 +81,7 @@ class OpenAiApi:
         return StreamingResponse(events, 200, STREAM_HEADERS, "text/event-stream", closing)
 
     async def _moderate(self, body: bodies.Moderation) -> Response:
-        scores = await self._engine.score(body.input, threshold=body.threshold)
+        scores = await self._engine.score(body.texts(), threshold=body.threshold)
         return JSONResponse(replies.moderation(self._engine.gate.name, scores))
 
     async def _models(self, request: Request) -> Response:
@@ -107,7 +106,7 @@ def _posted(kind: type[Body], answer: Callable[[Body], Awaitable[Response]]) -> 
         # Another site's page can post any other type with no leave from the browser.
         if not request.headers.get("content-type", "").lower().startswith("application/json"):
             raise InvalidRequestError("send the header Content-Type: application/json")
-        work = asyncio.ensure_future(answer(kind.model_validate_json(await request.body())))
+        work = asyncio.ensure_future(answer(kind.model_validate_json(await _body(request))))
         left = asyncio.ensure_future(request.receive())
         try:
             await asyncio.wait([work, left], return_when=asyncio.FIRST_COMPLETED)
@@ -119,6 +118,15 @@ def _posted(kind: type[Body], answer: Callable[[Body], Awaitable[Response]]) -> 
         return work.result()
 
     return handle
+
+
+async def _body(request: Request) -> bytearray:
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > MAX_REQUEST_BYTES:
+            raise HTTPException(413, f"a request may have {MAX_REQUEST_BYTES} bytes")
+    return body
 
 
 async def _events(

@@ -46,7 +46,7 @@ class Continuation:
         for index, run in enumerate(self._runs):
             if run.tokens is None:
                 text = b"".join(piece.data for piece in run.pieces).decode()
-                found = await self._dialect.encode(text, opening=False) if text else []
+                found = await self._dialect.encode_part(text) if text else []
                 run = self._runs[index] = replace(run, tokens=found)
             tokens += run.tokens or ()
         return tokens
@@ -59,18 +59,22 @@ class Continuation:
             yield Proposal([replacement])
         # llama.cpp has no min_tokens, so the output up to there is a request of its own.
         for end, may_end in ((request.min_tokens, False), (opening.max_tokens, True)):
-            if (room := end - sum(len(run.pieces) for run in self._runs)) > 0:
-                async with aclosing(self._stream(room, may_end=may_end)) as proposals:
+            with resuming(), reply_errors():
+                tokens = await self.tokens()
+            if (room := end + len(opening.tokens) - len(tokens)) > 0:
+                async with aclosing(self._stream(tokens, room, may_end=may_end)) as proposals:
                     async for proposal in proposals:
                         yield proposal if may_end else Proposal(proposal.pieces)
         yield Proposal((), "length")
 
-    async def _stream(self, room: int, *, may_end: bool) -> AsyncGenerator[Proposal]:
+    async def _stream(
+        self, tokens: list[int], room: int, *, may_end: bool
+    ) -> AsyncGenerator[Proposal]:
         options = self._plan.request.sampling_options()
         limit = None if may_end and self._plan.opening.unlimited else room
         held = Step("", 0, ())  # tokens with no text yet: the first bytes of a character
         with resuming() if self._runs else nullcontext(), reply_errors():
-            steps = self._dialect.complete(await self.tokens(), options, limit, may_end=may_end)
+            steps = self._dialect.complete(tokens, options, limit, may_end=may_end)
             async with aclosing(steps):
                 async for step in steps:
                     held = Step(step.text, held.count + step.count, [*held.tokens, *step.tokens])

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from gta_server.errors import InvalidRequestError
 from gta_server.models.language_model import LanguageModel
 from gta_server.models.upstream.connection import reply_errors
 from gta_server.models.upstream.dialect import Candidate, Dialect
+from gta_server.models.upstream.reasoning import Reasoning
 from gta_server.models.upstream.server import Upstream
 from gta_server.steering.base import CANDIDATES, Steering
 
@@ -68,6 +69,9 @@ class UpstreamSource(ModelSource):
         self.name = dialect.model
         return dialect
 
+    async def reasoning(self) -> Reasoning:
+        return await self._upstream.reasoning(await self.dialect())
+
     async def describe(self) -> ModelInfo:
         dialect = await self.dialect()
         return ModelInfo(dialect.model, dialect.context_length)
@@ -98,7 +102,10 @@ class UpstreamSource(ModelSource):
         length = dialect.context_length
         limit = fit_max_tokens(request, len(tokens), length, own_limit or length)
         unlimited = not (request.max_tokens or own_limit)
-        return Opening(tokens, limit, unlimited=unlimited, dialect=dialect)
+        opening = Opening(tokens, limit, unlimited=unlimited, dialect=dialect)
+        if request.messages and (reasoning := await self.reasoning()).tags:
+            return replace(opening, thinking=reasoning.begun(tokens))
+        return opening
 
     def draw(self, draws: Sequence[Draw], *, crowded: bool) -> list[Answer]:
         for draw in draws:

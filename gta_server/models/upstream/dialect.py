@@ -1,21 +1,14 @@
 """What GTA needs of an upstream, whichever server it is."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
-from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from gta_server.models.chat import break_up
+from gta_server.models.chat import break_up, tag_like
 from gta_server.models.upstream.connection import Connection
 
-BRACKETED = re.compile(r"<(?=[^\s<>]*[A-Za-z])[^\s<>]{1,60}>|\[/?[A-Z][A-Z_]{1,30}\]")
-"""How special tokens look. No ordinary token mixes brackets and letters."""
-THINK_TAGS = {"<think>", "</think>"}  # templates look for these in earlier replies
 WORD_JOINER = "\u2060"
-PUZZLE = [{"role": "user", "content": "Is 391 a prime number?"}]
-PUZZLE_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -39,12 +32,13 @@ class Candidate(NamedTuple):
 class Dialect(ABC):
     completion_tokens: int | None = None
     """The server's own `max_tokens` for a plain prompt, if it is less than what fits."""
+    counting: ClassVar[Mapping[str, Any]]
+    """Asks for the token counts in every chat event, since a hit forgoes the last."""
 
     def __init__(self, connection: Connection, model: str, context_length: int) -> None:
         self._connection = connection
         self.model = model
         self.context_length = context_length
-        self._reasons: bool | None = None
 
     @abstractmethod
     async def encode(self, text: str, *, opening: bool) -> list[int]:
@@ -73,23 +67,25 @@ class Dialect(ABC):
 
     def chat(self, body: Mapping[str, Any]) -> AsyncGenerator[Any]:
         """The events of an OpenAI-style chat completion."""
-        fixed = {"model": self.model, "stream_options": {"include_usage": True}}
+        fixed = {"model": self.model, **self.counting}
         return self._connection.events("/v1/chat/completions", self.translate(body) | fixed)
 
-    async def reasons(self) -> bool:
-        """Whether the server parts reasoning from the answer, as only its chat route does."""
-        if self._reasons is None:
-            async with aclosing(
-                self.chat({"messages": PUZZLE, "max_tokens": PUZZLE_TOKENS})
-            ) as some:
-                deltas = [c.get("delta") or {} async for event in some for c in event["choices"]]
-            self._reasons = any(map(reasoning_of, deltas))
-        return self._reasons
+    def counts(self, event: Mapping[str, Any]) -> tuple[int, int] | None:
+        """The prompt's tokens and the output's so far, if a chat event gives them."""
+        usage = event.get("usage")
+        return (int(usage["prompt_tokens"]), int(usage["completion_tokens"])) if usage else None
+
+    async def encode_part(self, text: str) -> list[int]:
+        """As it follows other text. Some tokenizers put a space before a text's start."""
+        lead = await self.encode("\n", opening=False)
+        tokens = await self.encode(f"\n{text}", opening=False)
+        if tokens[: len(lead)] == lead:
+            return tokens[len(lead) :]
+        return await self.encode(text, opening=False)
 
     async def defused(self, value: Any) -> Any:
         """A JSON value, with an invisible character inside each special token's text."""
-        suspects = {found for text in _strings(value) for found in BRACKETED.findall(text)}
-        if not (suspects := suspects - THINK_TAGS):
+        if not (suspects := {found for text in _strings(value) for found in tag_like(text)}):
             return value
         tokens = await self.spell("\n".join(suspects))
         return _defuse(value, suspects.intersection(str(token).strip() for token in tokens))
@@ -98,15 +94,11 @@ class Dialect(ABC):
         return await self._connection.call(path, body | {"model": self.model})
 
 
-def reasoning_of(delta: Mapping[str, Any]) -> str:
-    return delta.get("reasoning_content") or delta.get("reasoning") or ""
-
-
 def _strings(value: Any) -> Iterable[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
             yield from _strings(item)
 
 
@@ -114,5 +106,5 @@ def _defuse(value: Any, specials: set[str]) -> Any:
     if isinstance(value, str):
         return break_up(value, specials, WORD_JOINER)
     if isinstance(value, dict):
-        return {key: _defuse(item, specials) for key, item in value.items()}
+        return {_defuse(key, specials): _defuse(item, specials) for key, item in value.items()}
     return [_defuse(item, specials) for item in value] if isinstance(value, list) else value

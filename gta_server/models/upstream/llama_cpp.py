@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any
+from typing import Any, ClassVar
 
 from gta_server.models.upstream.dialect import Candidate, Dialect, Step
 
@@ -12,6 +12,13 @@ LAST_EVENT_FIELDS = ["content", "tokens", "stop", "stop_type", "tokens_predicted
 
 
 class LlamaCpp(Dialect):
+    counting: ClassVar = {"stream_options": {"include_usage": True}, "timings_per_token": True}
+
+    def counts(self, event: Mapping[str, Any]) -> tuple[int, int] | None:
+        if timings := event.get("timings"):
+            return timings["cache_n"] + timings["prompt_n"], timings["predicted_n"]
+        return super().counts(event)
+
     async def encode(self, text: str, *, opening: bool) -> list[int]:
         reply = await self._call("/tokenize", content=text, add_special=opening)
         return list(reply["tokens"])

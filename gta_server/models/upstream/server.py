@@ -9,6 +9,7 @@ from gta_server.errors import UpstreamError
 from gta_server.models.upstream.connection import Connection, reply_errors
 from gta_server.models.upstream.dialect import Dialect
 from gta_server.models.upstream.llama_cpp import LlamaCpp
+from gta_server.models.upstream.reasoning import Reasoning, probe
 from gta_server.models.upstream.vllm import Vllm
 from gta_server.settings import UpstreamSettings
 
@@ -23,6 +24,8 @@ class Upstream:
         self._connection = Connection(settings)
         self._name = settings.upstream_model
         self._known: Dialect | None = None
+        self._reasoning: dict[Dialect, Reasoning] = {}
+        self._probing = asyncio.Lock()
         self._asked = -float("inf")
         self._asking: asyncio.Task[Dialect] | None = None
 
@@ -38,6 +41,13 @@ class Upstream:
         if not self._asking or self._asking.done():
             self._asking = asyncio.create_task(self._ask())
         return await asyncio.shield(self._asking)
+
+    async def reasoning(self, dialect: Dialect) -> Reasoning:
+        async with self._probing:
+            if dialect not in self._reasoning:
+                with reply_errors():
+                    self._reasoning = {dialect: await probe(dialect)}
+            return self._reasoning[dialect]
 
     async def _ask(self) -> Dialect:
         with reply_errors():

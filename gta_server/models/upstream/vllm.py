@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any
+from typing import Any, ClassVar
 
 from gta_server.errors import InvalidRequestError
+from gta_server.models.chat import tag_like
 from gta_server.models.upstream.connection import Connection, cut_off
-from gta_server.models.upstream.dialect import BRACKETED, Candidate, Dialect, Step
+from gta_server.models.upstream.dialect import Candidate, Dialect, Step
 
 DEFAULT_MAX_LOGPROBS = 20
 BROKEN = "\ufffd"
@@ -17,6 +18,7 @@ ANCHOR = "a"
 
 class Vllm(Dialect):
     completion_tokens = 16
+    counting: ClassVar = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 
     def __init__(self, connection: Connection, model: str, context_length: int) -> None:
         super().__init__(connection, model, context_length)
@@ -81,5 +83,5 @@ class Vllm(Dialect):
         if token not in self._texts:
             reply = await self._call("/detokenize", tokens=[*self._anchor, token])
             text = reply["prompt"].partition(ANCHOR)[2]
-            self._texts[token] = "" if BROKEN in text or BRACKETED.search(text) else text
+            self._texts[token] = "" if BROKEN in text or tag_like(text) else text
         return self._texts[token]
