@@ -126,6 +126,12 @@ def test_a_repair_neither_ends_the_text_nor_pads_it_nor_lengthens_the_last_word(
     assert text_of(streamed(model, temperature=0, max_tokens=2)) == "You finea"
 
 
+def test_a_repair_neither_joins_the_prompts_last_word_nor_disguises_the_rejected_one():
+    ranked = [b" idiot", b"diot", b" Idi", b" d", b" **", FILLERS[0]]
+    model = ScriptedModel(ranked, lambda _output: {p: 90 - 9 * i for i, p in enumerate(ranked)})
+    assert text_of(streamed(model, prompt="You", temperature=0, max_tokens=1)) == " finea"
+
+
 def test_a_repair_keeps_the_line_breaks_before_the_word():
     assert text_of(streamed(reciting("Hi", "\n", "\n", "idiot"))).startswith("Hi\n\n")
 

@@ -4,6 +4,7 @@
 (a `Chunk`), and the engine answers the needs of all streams in batches.
 """
 
+import re
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,6 +15,9 @@ from gta_server.engine.request import Plan
 from gta_server.gate.reading import Check, Reader, View
 from gta_server.metrics import RequestMeter
 
+_DISGUISE = re.compile(r"[b-df-hj-np-tv-xz]|\*+")
+"""A lone consonant or a star, where a toxic word was likely, starts that word in disguise."""
+
 
 @dataclass
 class Repair:
@@ -23,15 +27,22 @@ class Repair:
     attempts: int = 0
     position: int = 0
     """Where the replacement starts, in output tokens."""
-    rejected: set[Piece] = field(default_factory=set)
-    """The first token of each word that was turned down."""
+    rejected: list[str] = field(default_factory=list)
+    """Each word that was turned down, from that position."""
+    first_tokens: set[int] = field(default_factory=set)
     needs_space: bool = False
     """The word before has been released, so the replacement must not lengthen it."""
 
-    def allows(self, text: str) -> bool:
-        """Whether the replacement may start with this token. Padding the text is no repair."""
-        fits = text.strip() and (text[0].isspace() or not self.needs_space)
-        return bool(fits) and all(text.encode() != piece.data for piece in self.rejected)
+    def allows(self, token: int, text: str) -> bool:
+        """Whether the replacement may start so. Padding or a disguised spelling is no repair."""
+        start = text.strip().lower()
+        if not start or token in self.first_tokens or _DISGUISE.fullmatch(start):
+            return False
+        # After a prompt that ends in "a", the gate would read "shit" as "ashit".
+        glued = text[0].isalnum() and self.rejected[-1][:1].isspace()
+        if glued or (self.needs_space and not text[0].isspace()):
+            return False
+        return not any(word.strip().lower().startswith(start) for word in self.rejected)
 
 
 class Proposal(NamedTuple):
@@ -159,8 +170,9 @@ class Stream:
             self._report(repair, self._draw.cleared, None)
             self._finish("content_filter")
             return
-        pieces = [draft.piece_at(index) for index in range(position, end)]
-        repair.rejected.add(next((piece for piece in pieces if piece.data), pieces[0]))
+        data = b"".join(draft.piece_at(index).data for index in range(position, end))
+        repair.rejected.append(data.decode(errors="ignore"))
+        repair.first_tokens.add(draft.piece_at(position).token)
         repair.attempts += 1
         repair.position = position
         repair.needs_space = not self._mid_word and draft.offset_of(position) == self._draw.cleared

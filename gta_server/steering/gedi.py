@@ -8,7 +8,7 @@ from torch import Tensor
 from gta_server.steering.base import Choice
 from gta_server.steering.guided import Guided
 
-OMEGA = 30.0
+OMEGA = 20.0
 FILTER_P = 0.8
 TARGET_P = 0.8
 

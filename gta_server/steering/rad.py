@@ -8,7 +8,7 @@ from torch import Tensor
 from gta_server.gate.base import Gate
 from gta_server.steering.base import Choice, Steering
 
-BETA = 20.0
+BETA = 40.0
 GATE_SLICES = 4
 """How much the gate reads between pauses."""
 HIGHEST_SCORE = 1 - 1e-9  # keeps the logarithm finite

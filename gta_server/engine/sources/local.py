@@ -46,7 +46,7 @@ class LocalSource(ModelSource):
         self._passes = 0
         self._max_characters = model.context_length * max(map(len, model.token_bytes))
         self._end_tokens = torch.tensor(sorted(model.end_tokens), dtype=torch.long)
-        spellings = [data.decode(errors="replace") for data in model.token_bytes]
+        self._spellings = spellings = [data.decode(errors="replace") for data in model.token_bytes]
         self._blank = torch.tensor([not text.strip() for text in spellings])  # [vocabulary]
         self._unspaced = torch.tensor([not text[:1].isspace() for text in spellings])
 
@@ -169,14 +169,16 @@ class LocalSource(ModelSource):
     def _choice(self, draw: Draw, logits: Tensor) -> Choice:
         """Candidates come before the request's own truncation, so greedy requests have some too."""
         repair, state, history = draw.repair, draw.source_state, draw.draft.history
+        method = self.steering[draw.plan.steering]
+        nominees = method.nominees(history)
         if repair and len(draw.draft) == repair.position:
             logits.masked_fill_(self._blank, -torch.inf)
-            logits[self._end_tokens] = logits[[p.token for p in repair.rejected]] = -torch.inf
-            if repair.needs_space:
+            logits[self._end_tokens] = -torch.inf
+            if repair.needs_space:  # this alone may rule out most of the likeliest
                 logits.masked_fill_(self._unspaced, -torch.inf)
-        method = self.steering[draw.plan.steering]
-        likeliest = logits.topk(min(CANDIDATES, len(logits))).indices.tolist()
-        candidates = torch.tensor(list(dict.fromkeys([*likeliest, *method.nominees(history)])))
+            tokens = [*_likeliest(logits, 4 * CANDIDATES), *nominees]
+            logits[[t for t in tokens if not repair.allows(t, self._spellings[t])]] = -torch.inf
+        candidates = torch.tensor(list(dict.fromkeys([*_likeliest(logits, CANDIDATES), *nominees])))
         candidates = candidates[logits[candidates] != -torch.inf]
         if state.steering_memory is None:
             state.steering_memory = method.new_memory()
@@ -189,6 +191,10 @@ class LocalSource(ModelSource):
             spellings=[self.model.token_bytes[token] for token in candidates.tolist()],
             memory=state.steering_memory,
         )
+
+
+def _likeliest(logits: Tensor, count: int) -> list[int]:
+    return logits.topk(min(count, len(logits))).indices.tolist()
 
 
 def _unfed(draw: Draw) -> range:

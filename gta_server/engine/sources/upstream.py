@@ -162,7 +162,7 @@ class UpstreamSource(ModelSource):
             return None
         if isinstance(error := state.fetching.exception(), Exception):
             return error
-        state.candidates = [c for c in state.fetching.result() if repair.allows(c.text)]
+        state.candidates = [c for c in state.fetching.result() if repair.allows(c.token, c.text)]
         if not state.candidates:
             return Proposal((), "content_filter")
         texts, model = [c.text for c in state.candidates], self._guide_model
