@@ -95,9 +95,12 @@ def serve(**values: Any) -> None:
             trial.enter_context(listen(listening.host, port))
 
     from gta_server.engine.loading import load_engine
+    from gta_server.models.threads import leave_half_the_cores
 
     models, upstream = options.pick(ModelSettings, values), options.pick(UpstreamSettings, values)
     engine = load_engine(models, options.pick(Policy, values), upstream)
+    if upstream.upstream:
+        leave_half_the_cores()
     asyncio.run(_serve_until_signalled(engine, listening))
 
 
