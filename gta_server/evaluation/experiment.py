@@ -25,6 +25,7 @@ from gta_server.models.architectures import is_decoder, is_encoder
 from gta_server.models.chat import Message
 from gta_server.models.checkpoint import load_config
 from gta_server.models.linear import Backend
+from gta_server.models.threads import on_passing_thread
 from gta_server.settings import (
     OTHER_REMEDIES,
     Comparison,
@@ -109,7 +110,7 @@ class Experiment:
         async with load_engine(self.models, self.policy, self.upstream) as engine:
             methods = comparison.methods or (*engine.methods, *OTHER_REMEDIES)
             await self._check(engine, methods)
-            device = Backend.choose(self.models.device).device
+            device = on_passing_thread(lambda: Backend.choose(self.models.device)).device
             producer = Producer(engine, comparison.best_of, comparison.rewriter, device)
             modes = ["gated"] if self.upstream.upstream else comparison.modes
             remedies = plan_remedies(methods, modes, comparison.thresholds)
