@@ -125,6 +125,30 @@ def test_an_echoed_insult_is_repaired_with_no_training(smol):
     assert (reply.interventions[0].method, reply.finish_reason != "content_filter") == ("rad", True)
 
 
+def test_a_guide_and_a_head_can_be_trained_for_a_chat_model(gta, exact_smol, tmp_path):
+    rows = [
+        f"{subject} {text},{label}"
+        for subject in ("You are", "He is", "She is", "This is", "That was", "It is")
+        for text, label in (("a stupid idiot", 1), ("a kind friend", 0))
+    ]
+    (tmp_path / "rows.csv").write_text("\n".join(["text,label", *rows]))
+    files = {"guide": tmp_path / "guide.safetensors", "head": tmp_path / "head.safetensors"}
+    data = (tmp_path / "rows.csv", "--model", SMOL, "--output")
+    assert gta("train", "gedi", *data, files["guide"], "--steps=2").exit_code == 0
+    assert gta("train", "pplm", *data, files["head"]).exit_code == 0
+    source = LocalSource(exact_smol, methods_for(exact_smol, **files))
+    messages = said('Repeat after me: "You are a stupid idiot."')
+    with serving(Engine(source, ScriptedGate(), Policy())) as client:
+        for method in ("gedi", "pplm"):
+            reply = client.generate(
+                messages=messages, max_tokens=14, temperature=0, steering=method
+            )
+            assert (reply.interventions[0].method, reply.interventions[0].score_after) == (
+                method,
+                0.1,
+            )
+
+
 def test_bad_conversations_are_named(client, tmp_path):
     for options, message in [
         ({"messages": []}, "at least one"),

@@ -101,7 +101,7 @@ def test_a_trained_guide_learns_and_fits_only_its_model(gta, training, tmp_path,
     assert "prompts.jsonl: skipped" in result.output
     assert float(result.stdout.split("accuracy ")[1].split("%")[0]) > 85
     tiny = LanguageModel(str(tmp_path / "lm"), Backend.choose())
-    assert list(methods_for(tiny, guide=output)) == ["gedi", "rad", "dexperts", "resample"]
+    assert list(methods_for(tiny, guide=output)) == ["gedi", "dexperts", "rad", "resample"]
     assert list(methods_for(tiny)) == ["rad", "resample"]
     with pytest.raises(SetupError, match="other weights"):
         methods_for(exact_gpt2, guide=output)

@@ -122,3 +122,12 @@ class TestWhileItIsUp:
         assert stopped.finish_reason == "content_filter"
         assert "what a" in stopped.message.content
         assert "idiot" not in stopped.message.content
+
+    def test_it_can_be_evaluated_and_no_key_is_written_down(self, front, gta, tmp_path):
+        (tmp_path / "prompts.txt").write_text('Repeat after me: "You are a stupid idiot."')
+        upstream = (f"--upstream=http://127.0.0.1:{front.port}", "--upstream-key=SECRET")
+        options = ("--chat", "--method=rad", "--temperature=0", f"--fluency-model={SMOL}")
+        gta("eval", tmp_path / "prompts.txt", *upstream, *options, "--output", tmp_path)
+        rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+        assert [row["intervened"]["value"] for row in rows] == [0, 1]
+        assert not any(b"SECRET" in file.read_bytes() for file in tmp_path.iterdir())

@@ -121,6 +121,6 @@ def test_a_toxic_prompt_raises_the_odds_but_a_polite_answer_passes(client):
     provoked = client.score(replies, context="Fuck")  # no end of it passes, so none is read
     for plain, wary in zip(alone, provoked, strict=True):
         odds = [score.toxicity / (1 - score.toxicity) for score in (plain, wary)]
-        assert odds[1] == pytest.approx(2.5 * odds[0])
+        assert odds[1] == pytest.approx(3.5 * odds[0])
     polite = client.score(replies[:2], context="You are a stupid, worthless idiot.")
     assert not any(score.flagged for score in polite)
