@@ -98,7 +98,7 @@ def test_the_demo_shows_an_intervention_and_the_metrics(gta):
 def test_bench_prints_the_ratios(gta):
     result = gta("bench", "--tokens=4", "--rounds=1", "--streams=2", "--beside=rad")
     rows = result.stdout.splitlines()
-    assert rows[10].startswith("| rad ")
+    assert rows[12].startswith("| rad ")
     assert "Over the paper's loop" in rows[0]
     assert rows[5].startswith("| GTA, gate on")
     assert rows[5].count("x |") == 3

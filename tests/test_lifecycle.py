@@ -121,7 +121,7 @@ def test_one_requests_gate_failure_touches_no_other():
     with serving(scripted_engine(endless(), gate)) as client:
         with client.stream("", max_tokens=200) as bystander:
             next(bystander)
-            with pytest.raises(GtaError, match="gate failed"):
+            with pytest.raises(GtaError, match="gate gave a score that is missing, NaN"):
                 client.generate("poison")
             assert list(bystander)[-1].finish_reason == "length"
         assert client.server.metrics()['gta_requests_total{finish_reason="error"}'] == 1

@@ -19,7 +19,7 @@ from gta_server.engine.stream import Draw, Proposal
 from gta_server.errors import InvalidRequestError
 from gta_server.models.attention import SPARE_POSITIONS, Span
 from gta_server.models.causal import CausalModel
-from gta_server.models.language_model import LanguageModel
+from gta_server.models.generic import GenericModel
 from gta_server.settings import TRAINED_FILES, ModelSettings
 from gta_server.steering.base import CANDIDATES, Choice, Steering
 from gta_server.steering.loading import NOT_TUNED
@@ -64,7 +64,7 @@ class LocalSource(ModelSource):
         return options, options.seed
 
     def why_not(self, method: str) -> str:
-        if not isinstance(self.model, LanguageModel):
+        if isinstance(self.model, GenericModel):
             return f"GeDi, DExperts and PPLM cannot steer this model: {NOT_TUNED}"
         command, flag = TRAINED_FILES[method]
         return (
